@@ -100,8 +100,10 @@ class Args:
         return args
 
 
-VECTOR_DEFAULTS = {"envs": 1024, "batch": 32768, "minibatch": 1024, "rate": 1e-3, "kl": 0.03}
+# What the arguments left at None become. A batch has about "batch" rows, and 8 steps at least.
+VECTOR_DEFAULTS = {"envs": 1024, "batch": 16384, "minibatch": 1024, "rate": 1e-3, "kl": 0.02}
 IMAGE_DEFAULTS = {"envs": 64, "batch": 2048, "minibatch": 256, "rate": 5e-4, "kl": 0.0}
+ACTIVATION = nn.ELU
 
 # ---- 2. The agent --------------------------------------------------------------------------------
 
@@ -148,21 +150,21 @@ class Normaliser(nn.Module):
             sums += torch.stack(
                 [weight.sum().expand(len(self.mean)), weight @ rows, weight @ rows**2]
             )
-        self.sums += sum_over_ranks(sums)
+        self.sums.add_(sum_over_ranks(sums))
         _, mean, square = self.sums / self.sums[0].clamp(min=1)
         self.mean.copy_(mean)
         self.std.copy_((square - mean**2).clamp(min=1e-8).sqrt())
 
 
-def layer(module: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+def layer(module: Any, gain: float = math.sqrt(2)) -> Any:
     nn.init.orthogonal_(module.weight, gain)
-    nn.init.zeros_(module.get_parameter("bias"))
+    nn.init.zeros_(module.bias)
     return module
 
 
 def mlp(*sizes: int) -> nn.Sequential:
     linears = [layer(nn.Linear(a, b)) for a, b in zip(sizes, sizes[1:], strict=False)]
-    return nn.Sequential(*(module for linear in linears for module in (linear, nn.ELU())))
+    return nn.Sequential(*(module for linear in linears for module in (linear, ACTIVATION())))
 
 
 class Networks(nn.Module):
@@ -213,6 +215,16 @@ class Agent(nn.Module):
         """V(s) for a batch of raw observations, in the environment's reward units."""
         _, value = self.networks(flatten(self.task, observations, self.value_norm.mean.device))
         return self.value_norm.undo(value)
+
+    def update_normalisers(self, obs: Tensor, target: Tensor, valid: Tensor) -> None:
+        if not self.task.image:
+            self.networks.obs_norm.update(obs, valid)
+        # Rescale the critic's head so that V stays the same (PopArt): a drifting V diverges.
+        head, norm = self.networks.critic_head, self.value_norm
+        weight, bias = head.weight * norm.std, norm.undo(head.bias)
+        norm.update(target, valid)
+        head.weight.copy_(weight / norm.std)
+        head.bias.copy_(norm(bias))
 
 
 # ---- 3. The rollout ------------------------------------------------------------------------------
@@ -364,7 +376,7 @@ def learn(
 ) -> tuple[Tensor, Tensor]:
     """One gradient step on these rows. Returns [valid rows, sums of the METRICS] and the ratios."""
     batch = Rollout(*[x.flatten(0, 1)[rows] for x in rollout])
-    weights = dict(agent.networks.named_parameters())
+    weights: dict[str, Tensor] = dict(agent.networks.named_parameters())
     gradients, (metrics, ratio) = torch.func.grad(loss, has_aux=True)(weights, agent, batch, args)
     parts = [batch.valid.sum().float(), metrics, *gradients.values()]
     sums = sum_over_ranks(torch.cat([part.flatten() for part in parts]))
@@ -422,9 +434,7 @@ def train(args: Args, make_envs: Callable[[int, int], Any] | None = None) -> dic
             fast_advantages()
             metrics, ratio = update(rollout, run.order, fast_learn, args)
             # Only now may the normalisers move: before the update, they would change the ratios.
-            agent.value_norm.update(rollout.target, rollout.valid)
-            if not agent.task.image:
-                agent.networks.obs_norm.update(rollout.obs, rollout.valid)
+            agent.update_normalisers(rollout.obs, rollout.target, rollout.valid)
             logged = run.log(metrics, ratio)
             run.gain = steer(run.gain, logged["losses/approx_kl"], remaining, args)
 
@@ -500,7 +510,7 @@ def describe_actions(space: gym.Space, observations: gym.Space) -> dict[str, Any
     return {"low": torch.tensor(space.low), "high": torch.tensor(space.high)}
 
 
-def leaves(space: gym.Space, keys: list[Any]) -> list[tuple[list[Any], gym.Space]]:
+def leaves(space: gym.Space, keys: list[Any]) -> list[tuple[list[Any], Any]]:
     """The arrays in a nested space, with the keys that lead to each."""
     if isinstance(space, gym.spaces.Dict):
         return [leaf for key, part in space.items() for leaf in leaves(part, [*keys, key])]
@@ -706,7 +716,7 @@ class Envs:
         final, space = info["final_obs"], self.env.single_observation_space
         if isinstance(final, np.ndarray) and final.dtype == object:  # None where nothing ended
             items = [space.sample() if item is None else item for item in final]
-            empty = gym.vector.utils.create_empty_array(space, len(items))
+            empty: Any = gym.vector.utils.create_empty_array(space, len(items))
             final = gym.vector.utils.concatenate(space, items, empty)
         return self.with_mask(final, info | info.get("final_info", {}))
 
@@ -806,8 +816,9 @@ def evaluate(agent: Agent, make_envs: Any, episodes: int, args: Args) -> dict[st
 
     Each plays the same number of episodes: taking the first to end would favour short ones.
     """
-    each, seed = math.ceil(episodes / (args.num_envs or 1)), draw_seed(args.seed, 0)
-    env = make_envs(math.ceil(episodes / each), seed)
+    count = max(n for n in range(1, (args.num_envs or 1) + 1) if episodes % n == 0)
+    each, seed = episodes // count, draw_seed(args.seed, 0)
+    env = make_envs(count, seed)
     with contextlib.closing(env), torch_threads(1):
         envs, played = Envs(env, seed, torch.device("cpu")), []
         left = torch.full((env.num_envs,), each, device=envs.device)
@@ -922,9 +933,8 @@ class Run:
         self.batch, self.folder = args.num_envs * args.num_steps, Path(args.run_dir)
         has_bf16 = self.device.type == "cpu" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
         self.args = dataclasses.replace(args, bf16=args.bf16 and has_bf16)
-        cleanup.callback(
-            setattr, cudnn := torch.backends.cudnn, "deterministic", cudnn.deterministic
-        )
+        cudnn: Any = torch.backends.cudnn
+        cleanup.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
         cudnn.deterministic = args.torch_deterministic
         self.agent = restore_agent(self.saved).to(self.device)
         self.optimizer = Adam(self.agent).to(self.device)
@@ -1207,25 +1217,27 @@ def bytes_per_env(args: Args) -> float:
 
 def steps_for(envs: int, args: Args, task: Task) -> int:
     """Fewer environments take more steps each, so that a batch keeps its size."""
-    return args.num_steps or max(16, defaults_for(task)["batch"] // envs)
+    return args.num_steps or max(8, defaults_for(task)["batch"] // envs)
 
 
 def envs_that_fit(args: Args, task: Task, env_bytes: float) -> int:
-    device, processes = pick_device(args), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    free = kilobytes("/proc/meminfo", "MemAvailable") * 1024
+    device, free = pick_device(args), kilobytes("/proc/meminfo", "MemAvailable") * 1024
     with contextlib.suppress(OSError, ValueError):  # a container may be allowed less
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    gpu_free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+    free //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device_free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free
+
+    def share_of_memory(envs: int) -> float:
+        row = 2 * task.obs_size * task.obs_dtype.itemsize + 128  # as much again to work in
+        rollout = (steps_for(envs, args, task) + 1) * row
+        return envs / ranks()[1] * (env_bytes / free + rollout / device_free)
+
     envs = asked = args.num_envs or defaults_for(task)["envs"]
-    while envs:
-        row = task.obs_size * task.obs_dtype.itemsize + 64
-        rollout = 2 * (steps_for(envs, args, task) + 1) * row  # as much again to work in
-        share = rollout / (gpu_free or free / processes)
-        pool = env_bytes / (free / processes)
-        if envs / ranks()[1] * (max(share, pool) if gpu_free else share + pool) < 0.7:
-            break
+    if share_of_memory(asked) < 0.85:
+        return asked
+    while envs and share_of_memory(envs) > 0.6:  # with room to spare, so that it fits next time
         envs //= 2
-    if not envs or (args.num_envs and envs < asked):
+    if args.num_envs or not envs:
         fix = f"--num-envs {envs} fits" if envs else "lower --num-steps"
         raise RunError(f"{asked} environments and their rollout do not fit in memory: {fix}")
     return envs

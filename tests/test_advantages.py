@@ -1,0 +1,37 @@
+import pytest
+import torch
+from toys import toys
+
+
+@pytest.mark.parametrize("length", [1, 2, 7, 16, 33])
+def test_advantages_equal_a_plain_sum_within_each_episode(ppo, start, length):
+    run = start(ppo, toys(ppo), num_steps=length, gamma=0.9, gae_lambda=0.8, norm_adv=False)
+    rollout, done = run.rollout, torch.rand(length + 1, 16) < 0.25
+    rollout.reward.normal_()
+    rollout.value.normal_()
+    rollout.valid[0] = torch.rand(16) < 0.8
+    for t in range(1, length):
+        rollout.valid[t] = ~(done[t - 1] & rollout.valid[t - 1])
+    rollout.terminated.copy_(done & rollout.valid & (torch.rand(done.shape) < 0.5))
+    ppo.estimate_advantages(rollout, run.args)
+
+    expected = torch.zeros_like(rollout.advantage)
+    for first, env in rollout.valid.nonzero().tolist():
+        for t in range(first, length):
+            following = 0 if rollout.terminated[t, env] else rollout.value[t + 1, env]
+            delta = rollout.reward[t, env] + 0.9 * following - rollout.value[t, env]
+            expected[first, env] += (0.9 * 0.8) ** (t - first) * delta
+            if done[t, env]:
+                break
+    torch.testing.assert_close(rollout.advantage, expected)
+    torch.testing.assert_close(rollout.target, expected + rollout.value)
+
+
+def test_advantages_are_normalised_over_valid_rows_alone(ppo, start):
+    run = start(ppo, toys(ppo))
+    run.rollout.valid[:-1] = torch.rand(8, 16) < 0.5
+    run.rollout.reward.normal_(5, 3).masked_fill_(~run.rollout.valid, float("nan"))
+    ppo.estimate_advantages(run.rollout, run.args)
+    advantage = run.rollout.advantage[run.rollout.valid]
+    assert advantage.mean().item() == pytest.approx(0, abs=1e-5)
+    assert advantage.std(correction=0).item() == pytest.approx(1)

@@ -1,0 +1,130 @@
+"""Each mistake gets one message that names the cause and the fix, and leaves nothing behind."""
+
+import math
+import os
+import re
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+import torch
+from helpers import SMALL, checkpoint, python
+from toys import toys
+
+import ppo_continuous
+import ppo_discrete
+
+MISTAKES = [
+    ({"env_id": "cartpole-v1"}, "did you mean CartPole-v1"),
+    ({"env_id": "HalfCheetah"}, "did you mean HalfCheetah-v"),
+    ({"env_id": "PongNoFrameskip-v4"}, "did you mean Pong-v5"),
+    ({"env_id": "ALE/Pong-v5"}, "did you mean Pong-v5"),
+    ({"env_id": "qqqq"}, "list_all_envs"),
+    ({"env_id": "no_such_module:Env-v0"}, "No module named 'no_such_module'"),
+    ({"env_id": "TicTacToe-v1"}, "several players"),
+    ({"env_kwargs": {"gravty": 1}}, "'gravty'.*--env-kwargs"),
+    ({"env_kwargs": {"max_episode_steps": "long"}}, "--env-kwargs"),
+    ({"num_minibatches": 129}, "128 samples: --num-minibatches"),
+    ({"num_envs": 10**10}, r"do not fit in memory: --num-envs \d+ fits"),
+    ({"num_steps": 10**12}, "do not fit in memory: lower --num-steps"),
+    ({"run_dir": "/proc/run"}, "cannot write to /proc/run.*--run-dir"),
+    ({"resume": "nowhere"}, "there is no nowhere/checkpoint.pt"),
+    ({"evaluate": "nowhere"}, "there is no nowhere/checkpoint.pt"),
+    ({"algorithm": "sac"}, "use actor_critic, importance_sampling or ppo"),
+]
+POSITIVE = (
+    "num_envs num_steps num_minibatches update_epochs total_timesteps max_grad_norm target_kl"
+)
+ZERO_IS_VALID = "learning_rate adaptive_kl clip_coef ent_coef vf_coef gae_lambda seed eval_episodes"
+
+
+def refused(ppo, args, message, make_envs=None):
+    before = sorted(Path().rglob("*"))
+    with pytest.raises(ppo.RunError, match=message) as raised:
+        ppo.train(args, make_envs)
+    assert "\n" not in str(raised.value) and sorted(Path().rglob("*")) == before
+
+
+@pytest.mark.parametrize(("changes", "message"), MISTAKES, ids=[str(m[0]) for m in MISTAKES])
+def test_a_mistake_is_refused_before_any_compilation(ppo, small, monkeypatch, changes, message):
+    monkeypatch.delattr(torch, "compile")
+    refused(ppo, small(ppo, compile=True, **changes), message)
+
+
+def test_numbers_out_of_range(ppo, small):
+    wrong = [(name, 0) for name in POSITIVE.split()] + [("gamma", 1.1), ("gae_lambda", 1.1)]
+    names = f"{POSITIVE} {ZERO_IS_VALID} gamma".split()
+    wrong += [(name, value) for name in names for value in (-1, math.nan, math.inf)]
+    for name, value in [*wrong, ("hidden_sizes", (64, 0)), ("hidden_sizes", ()), ("num_envs", 1.5)]:
+        refused(ppo, small(ppo, **{name: value}), f"--{name.replace('_', '-')} is .* must be")
+    assert ppo.train(small(ppo, **dict.fromkeys(ZERO_IS_VALID.split(), 0)))["global_step"] == 512
+
+
+def test_the_wrong_script_names_the_right_one(small):
+    refused(ppo_discrete, small(ppo_discrete, env_id="Pendulum-v1"), "use ppo_continuous.py")
+    refused(ppo_continuous, small(ppo_continuous, env_id="CartPole-v1"), "use ppo_discrete.py")
+
+
+def test_a_pool_that_cannot_fit(ppo, small, monkeypatch):
+    kilobytes = ppo.kilobytes  # the machine has 4 GB to spare
+    monkeypatch.setattr(
+        ppo, "kilobytes", lambda f, key: 4e6 if "meminfo" in f else kilobytes(f, key)
+    )
+    env_id, many = ("Pong-v5", 100_000) if ppo is ppo_discrete else ("CheetahRun-v1", 4096)
+    with pytest.raises(ppo.RunError, match=r"--num-envs \d+ fits") as raised:
+        ppo.prepare(small(ppo, env_id=env_id, num_envs=many), None)
+    named = int(re.findall(r"\d+", str(raised.value))[-1])
+    chosen = ppo.prepare(small(ppo, env_id=env_id, num_envs=None), None)[0].num_envs
+    assert all(64 <= n <= (2000 if ppo is ppo_discrete else 256) for n in (chosen, named))
+    assert ppo.prepare(small(ppo, env_id=env_id, num_envs=named), None)[0].num_envs == named
+
+
+def test_other_autoreset_modes_are_refused(ppo, small):
+    envs = toys(ppo, mode=gym.vector.AutoresetMode.DISABLED)
+    refused(ppo, small(ppo), "use NEXT_STEP or SAME_STEP", envs)
+
+
+def test_what_cannot_be_filmed_is_refused_before_training(ppo, small):
+    refused(ppo, small(ppo, capture_video=True), "does not render.*--capture-video", toys(ppo))
+
+
+def test_mujoco_without_egl_says_what_to_install(small, monkeypatch):
+    monkeypatch.setattr(ppo_continuous, "load_egl", lambda: False)
+    args = small(ppo_continuous, env_id="Hopper-v4", capture_video=True)
+    refused(ppo_continuous, args, "install libegl1")
+
+
+def test_a_run_is_never_overwritten_or_mismatched(ppo, small):
+    ppo.train(small(ppo, run_dir="run"))
+    ppo.train(small(ppo, run_dir="own"), toys(ppo))
+    other_task = "Acrobot-v1" if ppo is ppo_discrete else "MountainCarContinuous-v0"
+    refused(ppo, small(ppo, run_dir="run"), "already holds a run: --resume")
+    refused(ppo, ppo.Args(resume="run", run_dir="own"), "already holds a run")
+    refused(ppo, ppo.Args(resume="run", hidden_sizes=(8,)), "drop --hidden-sizes")
+    refused(ppo, ppo.Args(resume="run", env_id=other_task), "other observations or actions")
+    refused(ppo, ppo.Args(resume="own"), "call train with make_envs")
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("code_ran",)
+
+
+def test_a_checkpoint_that_cannot_be_used(ppo, small):
+    ppo.train(small(ppo, run_dir="run"))
+    saved, path, args = checkpoint("run"), Path("run/checkpoint.pt"), ppo.Args(resume="run")
+    other = ppo_continuous if ppo is ppo_discrete else ppo_discrete
+    refused(other, other.Args(resume="run"), f"saved by {ppo.SCRIPT}.py")
+    for length in (path.stat().st_size // 2, 0):
+        os.truncate(path, length)
+        refused(ppo, args, "cut short")
+    torch.save(saved | {"format": ppo.FORMAT + 1}, path)
+    refused(ppo, args, f"newer format .* update {ppo.SCRIPT}.py")
+    torch.save(saved | {"gain": Payload()}, path)
+    refused(ppo, args, "no checkpoint")  # and no folder `code_ran` has appeared
+
+
+def test_on_the_command_line_it_is_one_line_and_a_failure(ppo):
+    done = python(ppo.__file__, *SMALL[1:], env={"CXX": "no-such-compiler"}, check=False)
+    assert done.returncode == 1 and not done.stdout and not list(Path().iterdir())
+    assert re.fullmatch(r"error: .*C\+\+ compiler.*--no-compile\n", done.stderr)

@@ -1,0 +1,143 @@
+"""Saving, stopping, resuming, scoring and filming."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, SMALL, assert_same, checkpoint, curve, events, python, wait_for
+from PIL import Image
+from toys import toys
+
+
+def logged_steps(folder):
+    return [event.step for event in events(folder).Scalars("charts/SPS")]
+
+
+def test_a_checkpoint_of_format_1_still_opens_and_resumes(ppo):
+    shutil.copytree(ROOT / "tests" / "fixtures" / f"{ppo.SCRIPT}_format_1", "run")
+    expected, agent = json.loads(Path("run/expected.json").read_text()), ppo.load_agent("run")
+    obs = torch.tensor(expected["observations"])
+    torch.testing.assert_close(agent(obs), torch.tensor(expected["actions"]))
+    torch.testing.assert_close(agent.value(obs), torch.tensor(expected["values"]))
+    before = checkpoint("run")
+    ppo.train(ppo.Args(resume="run", total_timesteps=before["global_step"] + 1))
+    assert checkpoint("run")["optimizer"]["steps"] > before["optimizer"]["steps"] > 0
+
+
+def test_a_fresh_process_scores_a_saved_policy_the_same(ppo, small):
+    summary = ppo.train(small(ppo, eval_episodes=3, run_dir="run"))
+    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    scores = json.loads(python(ppo.__file__, "--evaluate", "run").stdout)
+    assert scores.items() <= summary.items() and scores["eval_episodes"] == 3
+    assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
+
+
+def test_a_resumed_run_goes_on(ppo, small):
+    ppo.train(small(ppo, learning_rate=0.008, gamma=0.9, norm_adv=False, run_dir="run"))
+    summary = ppo.train(ppo.Args(resume="run", total_timesteps=1024, norm_adv=True))
+    assert summary["args"]["gamma"] == 0.9 and summary["args"]["norm_adv"]
+    assert logged_steps("run") == list(range(128, 1025, 128))
+    assert curve("run", "charts/learning_rate")[4:] == pytest.approx([0.004, 0.003, 0.002, 0.001])
+    assert checkpoint("run")["optimizer"]["steps"] == 8 * 2 * summary["args"]["update_epochs"]
+
+
+def test_resuming_a_finished_run_changes_nothing(ppo, small):
+    ppo.train(small(ppo, run_dir="run"))
+    before = checkpoint("run")
+    assert ppo.train(ppo.Args(resume="run"))["global_step"] == 512
+    for part in ["agent", "optimizer"]:
+        assert_same(checkpoint("run")[part], before[part])
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15)])
+def test_a_signal_saves_the_run(ppo, spawn, number, status):
+    process = spawn(ppo.__file__, *SMALL, "--total-timesteps", "1e9", "--run-dir", "run")
+    wait_for(Path("run/checkpoint.pt").exists)
+    wait_for(lambda: len(logged_steps("run")) > 3)
+    process.send_signal(number)
+    output = process.communicate(timeout=60)[0]
+    assert process.returncode == status and "--resume run" in output and "Traceback" not in output
+    assert checkpoint("run")["global_step"] == logged_steps("run")[-1] > 128
+
+
+def test_a_run_killed_while_saving_resumes_from_its_previous_checkpoint(ppo, spawn):
+    """The second save goes into a pipe, so that it is half written when the kill arrives."""
+    code = f"""
+import sys; sys.path.insert(0, {str(ROOT)!r})
+import os, {ppo.SCRIPT} as ppo
+save = ppo.Run.save
+def save_into_a_pipe(run):
+    if run.step > 128:
+        os.mkfifo("run/checkpoint.partial")
+    save(run)
+ppo.Run.save = save_into_a_pipe
+ppo.main()
+"""
+    process = spawn(
+        "-c", code, *SMALL, "--total-timesteps=512", "--eval-episodes=0", "--run-dir=run"
+    )
+    wait_for((partial := Path("run/checkpoint.partial")).exists)
+    with partial.open("rb", buffering=0) as pipe:
+        beginning = pipe.read(1000)
+        process.kill()
+        assert process.wait() == -9
+    partial.unlink()
+    partial.write_bytes(beginning)
+    assert checkpoint("run")["global_step"] == 128 and logged_steps("run")[-1] == 512
+    python(ppo.__file__, "--resume", "run", "--total-timesteps", "640")
+    assert logged_steps("run") == [128, 256, 384, 512, 640]
+
+
+def test_a_full_disk_spares_the_last_checkpoint(ppo, small, monkeypatch):
+    ppo.train(small(ppo, run_dir="run"))
+
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(ppo.RunError, match="No space left.*free some space"):
+        ppo.train(ppo.Args(resume="run", total_timesteps=1024))
+    assert checkpoint("run")["global_step"] == 512
+
+
+def test_nan_from_the_environment_stops_the_run(ppo, small, monkeypatch):
+    monkeypatch.setattr(ppo, "CHECKPOINT_SECONDS", 0)
+    envs = toys(ppo, reward=lambda toy, actions: np.nan if len(toy.actions) > 16 else 1.0)
+    with pytest.raises(ppo.RunError, match="step 384: NaN or infinity from the environment"):
+        ppo.train(small(ppo, run_dir="run"), envs)
+    assert checkpoint("run")["global_step"] == 256
+    assert all(x.isfinite().all() for x in checkpoint("run")["agent"].values())
+
+
+def test_nan_in_the_loss_stops_the_run(ppo, small):
+    with pytest.raises(ppo.RunError, match="step 128: NaN or infinity from the loss"):
+        ppo.train(small(ppo, learning_rate=1e30), toys(ppo))
+
+
+def test_train_leaves_the_process_as_it_found_it(ppo, small):
+    def state():
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+        settings = torch.get_num_threads(), torch.backends.cudnn.deterministic
+        return handlers, settings, torch.get_rng_state().tolist(), threading.active_count()
+
+    ppo.train(small(ppo))  # tqdm starts one thread, once
+    torch.set_num_threads(3)
+    args, before = small(ppo, num_minibatches=None), state()
+    ppo.train(args)
+    with pytest.raises(ppo.RunError):
+        ppo.train(small(ppo, learning_rate=1e30), toys(ppo))
+    assert state() == before and args.num_minibatches is None
+
+
+def test_a_policy_is_filmed(ppo, small):
+    ppo.train(small(ppo, run_dir="run", env_kwargs={"max_episode_steps": 8}))
+    assert ppo.train(ppo.Args(evaluate="run", capture_video=True))["eval_episodes"] == 100
+    with Image.open("run/video.gif") as video:
+        assert video.n_frames > 1 and np.asarray(video.convert("L")).std() > 0

@@ -1,0 +1,92 @@
+"""Real processes under torchrun, on Gloo over the loopback address."""
+
+import json
+import os
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+import ranks
+import torch
+from helpers import SMALL, assert_same, checkpoint, events, python, wait_for
+
+import ppo_continuous
+import ppo_discrete
+
+
+@pytest.fixture
+def torchrun(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    return ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+
+
+def summary():
+    return json.loads(Path("run/summary.json").read_text())
+
+
+def kill_a_rank(launcher):
+    lists = Path(f"/proc/{launcher.pid}/task").glob("*/children")
+    os.kill(max(int(pid) for file in lists for pid in file.read_text().split()), signal.SIGKILL)
+
+
+def test_two_ranks_update_as_one_process_does(ppo, torchrun):
+    python(*torchrun, "--nproc-per-node=2", ranks.__file__, ppo.SCRIPT)
+    ranks.one_update(ppo)
+    (first, seed), (second, other_seed), (alone, _) = (
+        torch.load(f"{name}.pt") for name in ["0_of_2", "1_of_2", "0_of_1"]
+    )
+    assert_same(first, second)
+    torch.testing.assert_close(first, alone, atol=1e-5, rtol=1e-4)
+    assert first["steps"] == 3 + 1  # --target-kl stopped both after one epoch
+    assert abs(seed - other_seed) > 10**5
+
+
+def test_two_ranks_learn_cartpole_and_one_process_resumes(torchrun):
+    flags = ["--no-cuda", "--total-timesteps=6e5", "--run-dir=run"]
+    python(*torchrun, "--nproc-per-node=2", ppo_discrete.__file__, *flags)
+    assert summary()["eval_return_mean"] > 400 and summary()["args"]["num_envs"] == 1024
+    assert len(list(Path("run").glob("events.*"))) == 1
+    step = summary()["global_step"]
+    resumed = ppo_discrete.train(
+        ppo_discrete.Args(resume="run", total_timesteps=step + 1, compile=False)
+    )
+    assert resumed["global_step"] == step + 8192 and resumed["eval_return_mean"] > 400
+
+
+def test_two_nodes_form_one_job_and_resume_a_single_processs_run(small, spawn, torchrun):
+    ppo_continuous.train(small(ppo_continuous, num_envs=15, run_dir="run"))
+    job = [ppo_continuous.__file__, "--resume=run", "--total-timesteps=1200"]
+    nodes = [spawn(*torchrun, "--nnodes=2", f"--node-rank={i}", *job) for i in range(2)]
+    first, second = (node.communicate(timeout=120)[0] for node in nodes)
+    assert [node.returncode for node in nodes] == [0, 0], first + second
+    assert "steps/s" in first and "steps/s" not in second
+    assert [event.step for event in events("run").Scalars("charts/SPS")] == list(
+        range(120, 1201, 120)
+    )
+
+
+def test_a_dead_rank_ends_the_job(spawn, torchrun):
+    flags = [*SMALL, "--total-timesteps=1e9", "--run-dir=run"]
+    job = spawn(*torchrun, "--nproc-per-node=2", ppo_discrete.__file__, *flags)
+    wait_for(Path("run/checkpoint.pt").exists)
+    kill_a_rank(job)
+    job.communicate(timeout=60)
+    assert job.returncode != 0 and checkpoint("run")["global_step"] > 0
+
+
+def test_a_restarted_job_goes_on_from_its_checkpoint(spawn, torchrun):
+    flags = [*SMALL, "--total-timesteps=12800", "--eval-episodes=0", "--run-dir=run"]
+    job = spawn(
+        *torchrun, "--nproc-per-node=2", "--max-restarts=1", ppo_continuous.__file__, *flags
+    )
+    wait_for(Path("run/checkpoint.pt").exists)
+    kill_a_rank(job)
+    output = job.communicate(timeout=120)[0]
+    assert job.returncode == 0, output
+    assert output.count("16 environments") == 2 and output.count("step 128,") == 1
+    assert [event.step for event in events("run").Scalars("charts/SPS")] == list(
+        range(128, 12801, 128)
+    )

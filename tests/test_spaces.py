@@ -1,0 +1,149 @@
+"""Every kind of observation and action."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from helpers import fill, steps
+from toys import action_space_for, toys
+
+import ppo_continuous
+import ppo_discrete
+
+
+class Sampler(gym.Env):
+    """Shows random observations, and fails on an action that is out of its space or illegal."""
+
+    def __init__(self, observation_space, action_space, legal=None):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.legal = legal
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        obs, self.t = self.observation_space.sample(), 0
+        if not self.legal:
+            return obs, {}
+        self.mask = obs["action_mask"]
+        self.mask[..., self.observation_space.np_random.integers(self.mask.shape[-1])] = 1
+        return obs, {}
+
+    def step(self, action):
+        assert self.action_space.contains(np.asarray(action, self.action_space.dtype)), action
+        assert not self.legal or self.legal(self.mask, action)
+        t = self.t + 1
+        obs, self.t = self.reset(seed=int(self.observation_space.np_random.integers(2**30)))[0], t
+        return obs, 1.0, False, t == 3, {}
+
+
+def samplers(*arguments, mode="NextStep"):
+    def make_envs(num_envs, seed):
+        return gym.vector.SyncVectorEnv(
+            [lambda: Sampler(*arguments)] * num_envs, autoreset_mode=mode
+        )
+
+    return make_envs
+
+
+def pixels(*shape):
+    return spaces.Box(0, 255, shape, np.uint8)
+
+
+NESTED = spaces.Dict(a=spaces.Box(-1, 1, ()), b=spaces.Dict(c=spaces.Discrete(3), d=pixels(2, 2)))
+OBSERVATIONS = {
+    "rank 0": (spaces.Box(-1, 1, ()), 1, False),
+    "rank 3": (spaces.Box(-1, 1, (2, 3, 4), np.float64), 24, False),
+    "channels first": (pixels(2, 40, 50), 4000, True),
+    "channels last": (pixels(50, 36, 3), 5400, True),
+    "tiny image": (pixels(7, 7, 3), 147, False),
+    "discrete": (spaces.Discrete(5, start=-2), 5, False),
+    "binary": (spaces.MultiBinary((2, 3)), 6, False),
+    "nested": (NESTED, 8, False),
+    "tuple": (spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1, (3,))]), 5, False),
+}
+
+
+@pytest.mark.parametrize("name", OBSERVATIONS)
+def test_observations(ppo, small, name):
+    space, size, convolves = OBSERVATIONS[name]
+    make_envs = samplers(space, action_space_for(ppo), mode="SameStep")
+    args = small(ppo, num_envs=2, total_timesteps=32, eval_episodes=2)
+    assert ppo.train(args, make_envs)["eval_return_mean"] == 3
+    agent, envs = ppo.load_agent(args.run_dir), make_envs(3, 0)
+    assert (agent.task.obs_size, bool(agent.task.image)) == (size, convolves)
+    assert envs.action_space.contains(agent(envs.reset()[0]).numpy())
+
+
+def test_an_image_is_the_same_with_its_channels_first_or_last(ppo):
+    first, last, image = (
+        ppo.NatureCNN((3, 40, 50)),
+        ppo.NatureCNN((40, 50, 3)),
+        torch.rand(2, 3, 40, 50),
+    )
+    last.load_state_dict(first.state_dict())
+    torch.testing.assert_close(first(image.flatten(1)), last(image.movedim(1, 3).flatten(1)))
+
+
+def test_the_actor_does_not_see_the_privileged_state(ppo, start):
+    space = spaces.Dict(privileged_state=spaces.Box(-1, 1, (3,)), state=spaces.Box(-1, 1, (2,)))
+    agent = start(ppo, samplers(space, action_space_for(ppo))).agent
+    state = torch.randn(200, 2)
+    one, other = ({"state": state, "privileged_state": torch.randn(200, 3)} for _ in range(2))
+    assert torch.equal(agent(one), agent(other))
+    assert not torch.equal(agent.value(one), agent.value(other))
+
+
+@pytest.mark.parametrize(
+    ("space", "combinations"),
+    [
+        (spaces.Discrete(3, start=-1), 3),
+        (spaces.MultiDiscrete([2, 3], start=[5, -1]), 6),
+        (spaces.Box(np.array([[1], [0]]), np.array([[2], [1]]), dtype=np.int16), 4),
+    ],
+)
+def test_discrete_actions_cover_their_space(small, space, combinations):
+    envs = toys(ppo_discrete, action_space=space)
+    ppo_discrete.train(small(ppo_discrete), envs)
+    sent = np.unique(np.concatenate(envs.built[-1].actions), axis=0)
+    assert len(sent) == combinations
+    assert all(space.contains(action.astype(space.dtype)) for action in sent)
+
+
+def test_the_environment_gets_a_clipped_action_and_the_ratio_the_sample(start):
+    ppo, low, high = ppo_continuous, np.array([0, -0.4, -np.inf]), np.array([10, 0.4, np.inf])
+    envs = toys(ppo, action_space=spaces.Box(low, high, dtype=np.float64))
+    run = start(ppo, envs)
+    act, advantages, learn = steps(run, ppo)
+    fill(run, ppo, act, advantages)
+    sample = run.rollout.action[:-1].numpy()
+    assert (abs(sample[..., :2]) > 1).sum() > 10
+    expected = np.clip(sample * [5, 0.4, 1] + [5, 0, 0], low, high)
+    np.testing.assert_allclose(envs.built[-1].actions, expected, atol=1e-6)
+    torch.testing.assert_close(learn(torch.arange(64))[1], torch.ones(64))
+
+
+MASKS = {
+    "one choice": (spaces.Discrete(4), (4,), lambda mask, a: mask[a]),
+    "each part": (spaces.MultiDiscrete([4] * 3), (3, 4), lambda mask, a: mask[range(3), a].all()),
+    "combinations": (spaces.MultiDiscrete([3, 4]), (3, 4), lambda mask, a: mask[tuple(a)]),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_masks_are_obeyed_when_acting_learning_and_evaluating(small, start, name):
+    ppo, (actions, shape, legal) = ppo_discrete, MASKS[name]
+    space = spaces.Dict(a=spaces.Box(-1, 1, (2,)), action_mask=spaces.MultiBinary(shape))
+    make_envs = samplers(space, actions, legal)  # these fail on an illegal move
+    assert ppo.train(small(ppo, eval_episodes=8), make_envs)["eval_return_mean"] == 3
+    run = start(ppo, make_envs)
+    act, advantages, learn = steps(run, ppo)
+    fill(run, ppo, act, advantages)
+    torch.testing.assert_close(learn(torch.arange(128))[1], torch.ones(128))
+
+
+def test_a_mask_in_the_info_is_obeyed(start):
+    ppo = ppo_discrete
+    run = start(ppo, env_id="Play2048-v1", num_steps=60)
+    fill(run, ppo, *steps(run, ppo)[:2])
+    mask, action = run.rollout.obs[run.rollout.valid][:, :4], run.rollout.action[run.rollout.valid]
+    assert (mask == 0).any() and mask.gather(1, action).all()
