@@ -63,7 +63,7 @@ class Args:
     num_envs: int | None = None  # environments that step in parallel
     num_steps: int | None = None  # steps of each environment in a batch
     num_minibatches: int | None = None  # gradient steps in an epoch
-    update_epochs: int = 5  # passes over each batch
+    update_epochs: int = 6  # passes over each batch
     hidden_sizes: tuple[int, ...] = (128, 64)  # layer widths of the actor and of the critic
 
     algorithm: Literal["actor_critic", "importance_sampling", "ppo"] = "ppo"  # the objective
@@ -72,7 +72,7 @@ class Args:
     norm_adv: bool = True  # scale each batch's advantages to mean 0 and deviation 1
     clip_coef: float = 0.2  # ε, how far from 1 it pays to move a ratio
     clip_vloss: bool = False  # clip the change of the normalised value at ε too
-    ent_coef: float = 0.0  # weight of the entropy bonus
+    ent_coef: float = 0.005  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the value loss
 
     learning_rate: float | None = None  # Adam's step size at the start
@@ -101,7 +101,7 @@ class Args:
 
 
 # What the arguments left at None become. A batch has about "batch" rows, and 8 steps at least.
-VECTOR_DEFAULTS = {"envs": 1024, "batch": 16384, "minibatch": 1024, "rate": 1e-3, "kl": 0.02}
+VECTOR_DEFAULTS = {"envs": 1024, "batch": 16384, "minibatch": 1024, "rate": 1e-3, "kl": 0.03}
 IMAGE_DEFAULTS = {"envs": 64, "batch": 2048, "minibatch": 256, "rate": 5e-4, "kl": 0.0}
 ACTIVATION = nn.ELU
 
@@ -770,7 +770,8 @@ def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     if not args.compile:
         return function
     torch._dynamo.reset_code(function.__code__)  # or earlier runs would use up the recompile limit
-    return torch.compile(function, fullgraph=True, dynamic=False)
+    options: Any = {"cpp.use_decompose_tanh": True}  # on a CPU, tanh is faster by way of exp
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
 def warmed_up(function: Callable[[Tensor], Any], example: Tensor, args: Args) -> Callable[..., Any]:

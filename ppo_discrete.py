@@ -787,7 +787,8 @@ def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     if not args.compile:
         return function
     torch._dynamo.reset_code(function.__code__)  # or earlier runs would use up the recompile limit
-    return torch.compile(function, fullgraph=True, dynamic=False)
+    options: Any = {"cpp.use_decompose_tanh": True}  # on a CPU, tanh is faster by way of exp
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
 def warmed_up(function: Callable[[Tensor], Any], example: Tensor, args: Args) -> Callable[..., Any]:

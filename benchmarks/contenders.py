@@ -41,6 +41,7 @@ def measure(work: Work, contender: str, env: Any = None, **setting: Any) -> dict
 
 def rate(work: Work, ends: list[float]) -> float:
     """Steps over wall time, from the end of the warm-up to the end of the last iteration."""
+    assert len(ends) == work.iterations, f"{len(ends)} iterations were reported"
     return work.batch * (len(ends) - WARM_UP) / (ends[-1] - ends[WARM_UP - 1])
 
 

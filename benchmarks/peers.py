@@ -109,13 +109,13 @@ def rl_games(work: "Work", threads: int, compile: bool) -> list[float]:
     from rl_games.common.algo_observer import DefaultAlgoObserver
     from rl_games.torch_runner import Runner
 
-    ends, spec = [], envpool.make_spec(work.env_id)
+    ends, spec = {}, envpool.make_spec(work.env_id)
     image = len(spec.gymnasium_observation_space.shape) == 3
     continuous = spec.action_array_spec["action"].dtype.kind == "f"
 
     class Timed(DefaultAlgoObserver):
-        def after_print_stats(self, *_: Any) -> None:
-            ends.append(time.time())
+        def after_print_stats(self, frame: int, epoch: int, seconds: float) -> None:
+            ends[epoch] = time.time()  # the discrete agent reports each iteration twice
 
     config = {
         "name": "benchmark",
@@ -156,4 +156,4 @@ def rl_games(work: "Work", threads: int, compile: bool) -> list[float]:
         runner = Runner(Timed())
         runner.load({"params": params | {"config": config | {"train_dir": folder}}})
         runner.run({"train": True})
-    return ends
+    return list(ends.values())

@@ -1,0 +1,136 @@
+"""Train each task on several seeds, and score each policy over 100 episodes.
+
+    python benchmarks/scores.py
+    python benchmarks/scores.py --tasks Hopper-v4 --seeds 1
+    python benchmarks/scores.py --defaults          # without any task's own flags
+
+Each run gets one core. Stop it at any time: the same command goes on from there.
+"""
+
+import dataclasses
+import json
+import os
+import queue
+import statistics
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tyro
+from common import CORES, ROOT, load, machine, run, save, scalars, script_for
+from matplotlib.figure import Figure
+
+
+class Recipe(NamedTuple):
+    target: float
+    steps: float
+    flags: str = ""
+
+
+RECIPES = {
+    "CartPole-v1": Recipe(495, 3e6),
+    "Acrobot-v1": Recipe(-72, 4e6),
+    "MountainCar-v0": Recipe(-102, 5e6),
+    "LunarLander-v3": Recipe(280, 4e6),
+    "Pendulum-v1": Recipe(-155, 3e6),
+    "MountainCarContinuous-v0": Recipe(90, 5e6),
+    "HalfCheetah-v4": Recipe(8000, 5e6),
+    "Hopper-v4": Recipe(3400, 5e6),
+    "Walker2d-v4": Recipe(5500, 10e6),
+}
+
+
+@dataclasses.dataclass
+class Options:
+    """Train and score the benchmark tasks."""
+
+    tasks: tuple[str, ...] = tuple(RECIPES)
+    seeds: tuple[int, ...] = (1, 2, 3)
+    defaults: bool = False  # leave out each task's own flags
+    out: Path = Path("runs/scores.json")  # results already in it are kept; the plot goes beside it
+    runs: Path = Path("runs/scores")  # where the run folders go
+
+
+def command_for(task: str, defaults: bool) -> str:
+    steps = int(RECIPES[task].steps) // 32768 * 32768  # whole batches, within the budget
+    flags = "" if defaults else RECIPES[task].flags
+    return f"{script_for(task)}.py --env-id {task} --total-timesteps {steps} {flags}".strip()
+
+
+def train(command: str, seed: int, runs: Path, free_cores: queue.Queue[int]) -> dict[str, Any]:
+    (script, *flags), core = command.split(), free_cores.get()
+    folder = runs / "_".join([*(flag.lstrip("-") for flag in flags[1:]), "seed", str(seed)])
+    begun = (folder / "checkpoint.pt").exists()
+    os.sched_setaffinity(0, [core])  # of this thread, and so of the process it starts
+    try:
+        run([ROOT / script, *flags, f"--seed={seed}", "--resume" if begun else "--run-dir", folder])
+    finally:
+        free_cores.put(core)
+    summary, log = json.loads((folder / "summary.json").read_text()), scalars(folder)
+    points = np.array([(event.step, event.value) for event in log["charts/episodic_return"]])
+    curve = [
+        part.mean(0).round(1).tolist() for part in np.array_split(points, min(25, len(points)))
+    ]
+    kept = ["eval_return_mean", "eval_return_std", "eval_episodes", "global_step", "seconds"]
+    return {key: summary[key] for key in kept} | {"curve": curve}
+
+
+def table(results: dict[str, Any]) -> str:
+    lines = ["| command | target | mean | seeds |", "|---" * 4 + "|"]
+    for task, recipe in RECIPES.items():
+        for command, seeds in results["tasks"].get(task, {}).items():
+            scores = [seeds[seed]["eval_return_mean"] for seed in sorted(seeds)]
+            each, mean = ", ".join(f"{score:.1f}" for score in scores), statistics.mean(scores)
+            lines.append(f"| `{command}` | {recipe.target} | {mean:.1f} | {each} |")
+    return "\n".join(lines)
+
+
+def plot(results: dict[str, Any], path: Path) -> None:
+    figure = Figure(figsize=(11, 7.5), layout="constrained")
+    for axes, (task, recipe) in zip(figure.subplots(3, 3).flat, RECIPES.items(), strict=True):
+        for command, seeds in results["tasks"].get(task, {}).items():
+            colour = "#1f6fd0" if command == command_for(task, defaults=True) else "#e07b00"
+            for result in seeds.values():
+                steps, returns = np.array(result["curve"]).T
+                axes.plot(steps / 1e6, returns, color=colour, linewidth=1)
+                axes.plot(
+                    result["global_step"] / 1e6, result["eval_return_mean"], "o", color=colour
+                )
+        axes.axhline(recipe.target, color="grey", linestyle=":")
+        axes.set_title(task)
+    key = "lines: training return, dots: evaluation, dotted: target. Blue: defaults, orange: own flags"
+    figure.supxlabel(f"million steps ({key})", fontsize=10)
+    figure.savefig(path, dpi=90)
+
+
+def main(options: Options) -> None:
+    if unknown := set(options.tasks) - set(RECIPES):
+        raise SystemExit(f"error: no recipe for {', '.join(unknown)}: choose from {list(RECIPES)}")
+    results, free_cores = (
+        {"tasks": {}} | load(options.out) | {"machine": machine()},
+        queue.Queue[int](),
+    )
+    for core in CORES:
+        free_cores.put(core)
+    threads, jobs = ThreadPoolExecutor(len(CORES)), {}
+    for seed in options.seeds:
+        for task in options.tasks:
+            command = command_for(task, options.defaults)
+            if str(seed) not in results["tasks"].get(task, {}).get(command, {}):
+                job = threads.submit(train, command, seed, options.runs, free_cores)
+                jobs[job] = task, command, str(seed)
+    try:
+        for job in as_completed(jobs):
+            task, command, name = jobs[job]
+            results["tasks"].setdefault(task, {}).setdefault(command, {})[name] = job.result()
+            save(options.out, results)
+            print(f"{task}, seed {name}: {job.result()['eval_return_mean']:.1f}", flush=True)
+    finally:
+        threads.shutdown(cancel_futures=True)
+    print(table(results))
+    plot(results, options.out.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Options))
