@@ -10,16 +10,13 @@ The machinery: 8 spaces, 9 environments, 10 speed, 11 results, 12 the run, 13 se
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import ctypes
 import dataclasses
 import difflib
-import functools
 import io
 import json
 import math
-import operator
 import os
 import shutil
 import signal
@@ -29,7 +26,11 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import datetime
+from functools import cache, partial, reduce
+from itertools import pairwise
+from operator import getitem
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -116,7 +117,7 @@ class Policy:
 
     def sample(self) -> Tensor:
         # The largest of log π + Gumbel noise is a sample of π, and needs no wait for the device.
-        noisy = [part - (-torch.rand_like(part).log()).log() for part in self.log_probs]
+        noisy = [p - (-torch.rand_like(p).clamp(min=1e-10).log()).log() for p in self.log_probs]
         return torch.stack([part.argmax(1) for part in noisy], 1)
 
     def most_likely(self) -> Tensor:
@@ -149,9 +150,8 @@ class Normaliser(nn.Module):
         chunks = x.reshape(valid.numel(), -1).split(8192), valid.flatten().split(8192)
         for rows, weight in zip(*chunks, strict=True):  # in chunks, since float64 is large
             rows, weight = rows.double(), weight.double()
-            sums += torch.stack(
-                [weight.sum().expand(len(self.mean)), weight @ rows, weight @ rows**2]
-            )
+            sums[0] += weight.sum()
+            sums[1:] += torch.stack([weight @ rows, weight @ rows**2])
         self.sums.add_(sum_over_ranks(sums))
         _, mean, square = self.sums / self.sums[0].clamp(min=1)
         self.mean.copy_(mean)
@@ -165,7 +165,7 @@ def layer(module: Any, gain: float = math.sqrt(2)) -> Any:
 
 
 def mlp(*sizes: int) -> nn.Sequential:
-    linears = [layer(nn.Linear(a, b)) for a, b in zip(sizes, sizes[1:], strict=False)]
+    linears = [layer(nn.Linear(inputs, outputs)) for inputs, outputs in pairwise(sizes)]
     return nn.Sequential(*(module for linear in linears for module in (linear, ACTIVATION())))
 
 
@@ -201,11 +201,8 @@ class Agent(nn.Module):
 
     def __init__(self, task: Task, hidden_sizes: tuple[int, ...]) -> None:
         super().__init__()
-        self.task, self.networks, self.value_norm = (
-            task,
-            Networks(task, hidden_sizes),
-            Normaliser(1),
-        )
+        self.task, self.networks = task, Networks(task, hidden_sizes)
+        self.value_norm = Normaliser(1)  # the critic learns standardised values
         self.requires_grad_(False)  # torch.func.grad takes the gradients, in section 6
 
     def forward(self, observations: Any) -> Tensor:
@@ -423,18 +420,19 @@ def train(args: Args, make_envs: Callable[[int, int], Any] | None = None) -> dic
     """
     if args.evaluate:
         return evaluate_saved(args, make_envs)
-    with contextlib.ExitStack() as cleanup:
+    with ExitStack() as cleanup:
         run = Run(args, make_envs, cleanup)
         args, agent, optimizer, rollout = run.args, run.agent, run.optimizer, run.rollout
+        # The same functions, compiled, with the agent, the rollout and the arguments filled in.
         fast_act, fast_advantages, fast_learn = run.accelerate(act, estimate_advantages, learn)
 
         for progress in run.iterations():
             remaining = 1 - progress if args.anneal_lr else 1.0
-            optimizer.learning_rate.fill_((args.learning_rate or 0) * remaining * run.gain)
+            optimizer.learning_rate.fill_(run.gain * remaining * (args.learning_rate or 0))
             with run.collecting():
-                collect(rollout, run.envs, fast_act)
-            fast_advantages()
-            metrics, ratio = update(rollout, run.order, fast_learn, args)
+                collect(rollout, run.envs, fast_act)  # play π, which from here on is π_old
+            fast_advantages()  # judge each action
+            metrics, ratio = update(rollout, run.order, fast_learn, args)  # move π, but not far
             # Only now may the normalisers move: before the update, they would change the ratios.
             agent.update_normalisers(rollout.obs, rollout.target, rollout.valid)
             logged = run.log(metrics, ratio)
@@ -564,7 +562,7 @@ def flatten(task: Task, observations: Any, device: torch.device) -> Tensor:
     """A batch of raw observations, arrays or tensors, as (batch, obs_size) rows."""
     columns = []
     for keys, one_hot in task.fields:
-        x = torch.as_tensor(functools.reduce(operator.getitem, keys, observations), device=device)
+        x = torch.as_tensor(reduce(getitem, keys, observations), device=device)
         x = x.reshape(x.shape[0], -1)
         x = x == torch.arange(one_hot[0], one_hot[1], device=device) if one_hot else x
         columns.append(x.to(task.obs_dtype))
@@ -583,11 +581,11 @@ def join(parts: list[Any]) -> Any:
     return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
-@functools.cache
+@cache
 def load_egl() -> bool:
     """Whether MuJoCo can render. It exits the process unless EGL was loaded before envpool."""
     if "envpool" not in sys.modules:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
     return hasattr(ctypes.CDLL(None), "eglGetDisplay")
 
@@ -619,7 +617,7 @@ class Pools(gym.vector.VectorEnv):
             defaults, self.horizon = defaults | {"episodic_life": True, "reward_clip": True}, 0
         if "use_combined_action" in config:  # ViZDoom, whose buttons would pose as a Box
             defaults["use_combined_action"] = True
-        make = functools.partial(envpool.make_gymnasium, env_id)
+        make = partial(envpool.make_gymnasium, env_id)
         self.pools = [
             make(num_envs=len(seeds), batch_size=len(seeds), seed=seeds, **defaults | options)
             for seeds in np.split(seed + np.arange(num_envs), self.edges[1:-1])
@@ -638,7 +636,7 @@ class Pools(gym.vector.VectorEnv):
         return join([pool.reset((ids - at).astype(np.int32)) for pool, ids, at in each if len(ids)])
 
     def step(self, actions: np.ndarray) -> Any:
-        for pool, start, stop in zip(self.pools, self.edges, self.edges[1:], strict=False):
+        for pool, (start, stop) in zip(self.pools, pairwise(self.edges), strict=True):
             pool.send(actions[start:stop])
         return join([pool.recv() for pool in self.pools])
 
@@ -659,10 +657,8 @@ def build_envs(args: Args, num_envs: int, seed: int, **options: Any) -> gym.vect
             sys.path.append("")  # the module may be in the working folder
         return gym.make_vec(args.env_id, num_envs, **options)
     except (TypeError, ImportError, RuntimeError, AssertionError, gym.error.Error) as error:
-        cause = str(error).partition("\n")[0]
-        raise RunError(
-            f"cannot build {args.env_id}: {cause} (check --env-id, --env-kwargs)"
-        ) from error
+        cause, fix = str(error).partition("\n")[0], "check --env-id and --env-kwargs"
+        raise RunError(f"cannot build {args.env_id}: {cause} ({fix})") from error
 
 
 class Envs:
@@ -675,13 +671,13 @@ class Envs:
             raise RunError(f"autoreset mode {mode} is not supported: use NEXT_STEP or SAME_STEP")
         obs, info = env.reset(seed=None if hasattr(env, "recv") else seed)  # a pool has its seeds
         self.task, self.raw = describe(env, info), self.with_mask(obs, info)
-        first = functools.reduce(operator.getitem, self.task.fields[0][0], self.raw)
+        first = reduce(getitem, self.task.fields[0][0], self.raw)
         self.tensors = isinstance(first, Tensor)
         self.device = first.device if self.tensors else torch.device("cpu")
         # A GPU copies from pinned memory while the host goes on. Refilling it is safe, since
         # `step` first waits for the actions, which were queued after those copies.
         pinned = device.type == "cuda" and self.device.type == "cpu"
-        zeros = functools.partial(torch.zeros, device=self.device, pin_memory=pinned)
+        zeros = partial(torch.zeros, device=self.device, pin_memory=pinned)
         self.obs = zeros(n, self.task.obs_size, dtype=self.task.obs_dtype)
         self.obs.copy_(flatten(self.task, self.raw, self.device))
         self.terminated, self.valid, self.filler, self.over = zeros(4, n, dtype=torch.bool)
@@ -701,49 +697,57 @@ class Envs:
         return obs if mask is None else {"observation": obs, "action_mask": mask}
 
     def step(self, action: Tensor) -> None:
-        action = action.to(self.device)  # on a GPU, the one wait in a step
+        action = action.to(self.device, copy=True)  # on a GPU, the one wait in a step
         start, self.steps = time.perf_counter(), self.steps + 1
         obs, *outcome, info = self.env.step(action if self.tensors else action.numpy())
+        reward, terminated, truncated = (torch.as_tensor(x, device=self.device) for x in outcome)
         self.raw = self.with_mask(obs, info)
         self.obs.copy_(flatten(self.task, self.raw, self.device))
-        reward, terminated, truncated = (torch.as_tensor(x, device=self.device) for x in outcome)
         self.reward.copy_(reward)
         self.terminated.copy_(terminated)
-        torch.logical_not(self.filler, out=self.valid)
-        done = over = self.terminated.logical_or(truncated)
-        if {"lives", "reward", "terminated"} <= info.keys():  # Atari: tally the whole game's score
-            reward = torch.as_tensor(info["reward"])
-            over = truncated.logical_or(torch.as_tensor(info["terminated"]))
+        self.valid.copy_(~self.filler)
+        done = self.terminated.logical_or(truncated)
+        if {"lives", "reward", "terminated"} <= info.keys():  # Atari: count whole games, raw score
+            game_over = truncated.logical_or(torch.as_tensor(info["terminated"]))
+            self.tally(torch.as_tensor(info["reward"]), game_over)
+        else:
+            self.tally(reward, done)
+        if self.mode == "NextStep":
+            self.filler.copy_(done)
+        if self.final_value:
+            if self.mode == "SameStep":
+                self.bootstrap(done & ~self.terminated, info)
+            if self.steps <= self.cut_at.max():
+                self.stagger(done.numpy())
+        self.seconds += time.perf_counter() - start
+
+    def tally(self, reward: Tensor, over: Tensor) -> None:
         self.over = over & self.valid
         self.episode[1] += reward.where(self.valid, 0)
         self.episode[2] += self.valid
         self.finished += self.episode * self.over
         self.episode[1:].masked_fill_(self.over, 0)
-        if self.mode == "NextStep":
-            self.filler.copy_(done)
-        elif self.final_value and "final_obs" in info:  # no filler row will hold V(final obs)
-            value = self.final_value(self.final_obs(info)).to(self.device)
-            self.reward += value.where(done & ~self.terminated, 0)
-            self.terminated |= done
-        if self.final_value and self.steps <= self.cut_at.max():
-            self.stagger(done.numpy())
-        self.seconds += time.perf_counter() - start
 
-    def final_obs(self, info: dict[str, Any]) -> Any:
-        final, space = info["final_obs"], self.env.single_observation_space
+    def bootstrap(self, cut: Tensor, info: dict[str, Any]) -> None:
+        """With no filler row to hold it, γV(final observation) goes into a last reward."""
+        final, space = info.get("final_obs"), self.env.single_observation_space
+        if final is None and cut.any():
+            raise RunError('a same-step environment hit a time limit: give info["final_obs"]')
         if isinstance(final, np.ndarray) and final.dtype == object:  # None where nothing ended
             items = [space.sample() if item is None else item for item in final]
             empty: Any = gym.vector.utils.create_empty_array(space, len(items))
             final = gym.vector.utils.concatenate(space, items, empty)
-        return self.with_mask(final, info | info.get("final_info", {}))
+        if final is not None and self.final_value:
+            value = self.final_value(self.with_mask(final, info | info.get("final_info", {})))
+            self.reward += value.to(self.device).where(cut, 0)
+            self.terminated |= cut
 
     def stagger(self, done: np.ndarray) -> None:
         """Cut each first episode at its random step, by turning that step into a filler."""
         self.cut_at[done] = 0
         if len(rows := np.flatnonzero(self.cut_at == self.steps)):
-            self.obs[rows] = flatten(
-                self.task, self.with_mask(*self.env.restart(rows)), self.device
-            )
+            fresh = self.with_mask(*self.env.restart(rows))
+            self.obs[rows] = flatten(self.task, fresh, self.device)
             self.valid[rows], self.episode[1:, rows] = False, 0
 
 
@@ -755,7 +759,7 @@ def cores() -> int:
     return max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-@contextlib.contextmanager
+@contextmanager
 def torch_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count)
@@ -783,6 +787,19 @@ def pick_device(args: Args) -> torch.device:
     return torch.device("cpu")
 
 
+def enter_process(device: torch.device, cleanup: ExitStack) -> None:
+    """Take the GPU and the cores, and join torchrun's other ranks, until `cleanup` ends."""
+    gpus, threads = [device] if device.type == "cuda" else [], torch.get_num_threads()
+    cleanup.enter_context(torch.random.fork_rng(devices=gpus))
+    if gpus:
+        cleanup.enter_context(torch.cuda.device(device))
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        dist.init_process_group("nccl" if gpus else "gloo")
+        cleanup.callback(dist.destroy_process_group)
+        threads = cores()  # torchrun would leave each rank one thread
+    cleanup.enter_context(torch_threads(min(cores(), threads)))
+
+
 def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     if not args.compile:
         return function
@@ -791,7 +808,7 @@ def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
-def warmed_up(function: Callable[[Tensor], Any], example: Tensor, args: Args) -> Callable[..., Any]:
+def warmed_up(function: Any, example: Tensor, args: Args, cleanup: ExitStack) -> Any:
     """Run `function` until it is compiled. On a GPU, return a replay of it as one CUDA graph.
 
     Each replay overwrites the outputs of the one before, so callers copy what they keep.
@@ -807,6 +824,7 @@ def warmed_up(function: Callable[[Tensor], Any], example: Tensor, args: Args) ->
     torch.cuda.current_stream().wait_stream(side)
     with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
         static_output = function(static_input)
+    cleanup.callback(graph.reset)  # NCCL cannot shut down while a graph holds on to it
 
     def replay(x: Tensor) -> Any:
         static_input.copy_(x)
@@ -837,7 +855,7 @@ def evaluate(agent: Agent, make_envs: Any, episodes: int, args: Args) -> dict[st
     count = max(n for n in range(1, (args.num_envs or 1) + 1) if episodes % n == 0)
     each, seed = episodes // count, draw_seed(args.seed, 0)
     env = make_envs(count, seed)
-    with contextlib.closing(env), torch_threads(1):
+    with closing(env), torch_threads(1):
         envs, played = Envs(env, seed, torch.device("cpu")), []
         left = torch.full((env.num_envs,), each, device=envs.device)
         while left.any() and envs.steps < EVAL_STEP_LIMIT * each:
@@ -858,7 +876,7 @@ def evaluate(agent: Agent, make_envs: Any, episodes: int, args: Args) -> dict[st
 def film(agent: Agent, make_envs: Any, args: Args, steps: int = VIDEO_STEPS) -> bytes:
     """A GIF of every other step of one episode."""
     seed, frames, video = draw_seed(args.seed, 0), [], io.BytesIO()
-    with contextlib.closing(make_envs(1, seed, render_mode="rgb_array")) as env:
+    with closing(make_envs(1, seed, render_mode="rgb_array")) as env:
         envs = Envs(env, seed, torch.device("cpu"))
         while envs.steps < steps and not envs.over[0]:
             try:
@@ -872,7 +890,7 @@ def film(agent: Agent, make_envs: Any, args: Args, steps: int = VIDEO_STEPS) -> 
     return video.getvalue()
 
 
-@contextlib.contextmanager
+@contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
@@ -883,13 +901,13 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Whatever happens, `path` holds either all that it held before or all of `data`."""
-    partial = path.with_suffix(".partial")
+    draft = path.with_suffix(".partial")
     with writing_to(path.parent):
-        with partial.open("wb") as file:
+        with draft.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        draft.replace(path)
 
 
 def read_checkpoint(folder: str | os.PathLike[str]) -> dict[str, Any]:
@@ -935,217 +953,49 @@ def evaluate_saved(args: Args, make_envs: Any) -> dict[str, Any]:
 # ---- 12. The run: its state, its logs and its end ------------------------------------------------
 
 
-class Run:
-    """Everything around the algorithm. `cleanup` undoes what it changes in the process."""
+class Report:
+    """TensorBoard, and a progress bar or, off a terminal, plain lines. Rank 0 alone speaks."""
 
-    def __init__(self, args: Args, make_envs: Any, cleanup: contextlib.ExitStack) -> None:
-        self.started, self.cleanup, self.device = time.perf_counter(), cleanup, pick_device(args)
-        self.enter_process()
-        # Rank 0 decides, and all start from its checkpoint: a new run's is that of step 0.
-        plan: list[Any] = [prepare(args, make_envs) if ranks()[0] == 0 else None]
-        if dist.is_initialized():
-            dist.broadcast_object_list(plan)
-        (args, self.saved), (self.rank, world) = plan[0], ranks()
-        assert args.num_envs and args.num_steps and args.num_minibatches and args.run_dir
-        self.step, self.gain = self.saved["global_step"], self.saved["gain"]
-        self.batch, self.folder = args.num_envs * args.num_steps, Path(args.run_dir)
-        has_bf16 = self.device.type == "cpu" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-        self.args = dataclasses.replace(args, bf16=args.bf16 and has_bf16)
-        cudnn: Any = torch.backends.cudnn
-        cleanup.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
-        cudnn.deterministic = args.torch_deterministic
-        self.agent = restore_agent(self.saved).to(self.device)
-        self.optimizer = Adam(self.agent).to(self.device)
-        self.optimizer.load_state_dict(self.saved["optimizer"])
+    def __init__(self, folder: Path, step: int, total: float, cleanup: ExitStack) -> None:
+        self.folder, self.speaks, self.printed = folder, ranks()[0] == 0, -math.inf
+        self.latest_return = "no episode yet"
+        layout = "{percentage:3.0f}%|{bar}| {remaining} left, {desc}"
+        quiet = not (self.speaks and sys.stderr.isatty())
+        self.bar = tqdm(total=total, initial=step, disable=quiet, bar_format=layout)
+        self.cleanup = cleanup
+        cleanup.callback(self.bar.close)
 
-        self.seed, self.make_envs = (
-            draw_seed(args.seed, 1, self.rank, self.step),
-            env_factory(args, make_envs),
-        )
-        env = self.make_envs(len(range(self.rank, args.num_envs, world)), self.seed)
-        self.envs = Envs(cleanup.enter_context(contextlib.closing(env)), self.seed, self.device)
-        self.envs.final_value = lambda obs: args.gamma * self.agent.value(obs)
-        self.rollout = allocate_rollout(self.agent, args.num_steps, env.num_envs, self.device)
-        rows = math.ceil(args.num_steps * env.num_envs / args.num_minibatches)
-        self.order = torch.zeros(args.num_minibatches, rows, dtype=torch.long, device=self.device)
-        self.signal, self.stopping, self.first_step = 0, False, self.step
-        self.busy_seconds, self.printed, self.latest_return = 0.0, -math.inf, "no episode yet"
-
-    def enter_process(self) -> None:
-        gpus = [self.device] if self.device.type == "cuda" else []
-        self.cleanup.enter_context(torch.random.fork_rng(devices=gpus))
-        if gpus:
-            self.cleanup.enter_context(torch.cuda.device(self.device))
-        threads = min(cores(), torch.get_num_threads())
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-            dist.init_process_group("nccl" if gpus else "gloo")
-            self.cleanup.callback(dist.destroy_process_group)
-            threads = cores()  # torchrun would leave each rank one thread
-        self.cleanup.enter_context(torch_threads(threads))
-
-    def accelerate(self, act: Any, advantages: Any, learn: Any) -> tuple[Callable[..., Any], ...]:
-        """Bind the three steps to this run's tensors, and compile them on the empty rollout."""
-        args, agent, rollout = self.args, self.agent, self.rollout
-        where = f"{self.device}, {'bfloat16' if args.bf16 else 'float32'}"
-        self.say(f"{args.num_envs} environments × {args.num_steps} steps on {where}: {self.folder}")
-        quiet = self.rank > 0 or not sys.stderr.isatty()
-        bar = tqdm(total=args.total_timesteps, initial=self.step, disable=quiet, bar_format=BAR)
-        self.bar = self.cleanup.enter_context(bar)
-        if args.compile:
-            self.show("compiling, which takes up to a minute the first time")
-        act = functools.partial(compiled(act, args), agent, args.bf16)
-        advantages = functools.partial(compiled(advantages, args), rollout, args)
-        learn = functools.partial(compiled(learn, args), agent, self.optimizer, rollout, args)
-        with torch_threads(1):
-            act = warmed_up(act, rollout.obs[0], args)
-        advantages()
-        learn = warmed_up(learn, self.order[0], args)
-        agent.load_state_dict(self.saved["agent"])  # as if the warm-up had not run
-        self.optimizer.load_state_dict(self.saved["optimizer"])
-        torch.manual_seed(self.seed)
-        return act, advantages, learn
-
-    def iterations(self) -> Iterator[float]:
-        """Yield the share of the run that is done, and keep the work between iterations."""
-        args, saved_at = self.args, -math.inf
-        if self.rank == 0:
-            with writing_to(self.folder):  # purging hides what a killed run logged after its save
-                self.writer = SummaryWriter(str(self.folder), purge_step=self.step + 1)
-            self.cleanup.callback(self.close_writer)
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self.cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
-        self.bar.unpause()
-        while self.step < args.total_timesteps and not self.stopping:
-            fifth, self.iteration_start = 5 * self.step // args.total_timesteps, time.perf_counter()
-            yield self.step / args.total_timesteps
-            if self.rank > 0 or self.stopping or self.step >= args.total_timesteps:
-                continue
-            if time.perf_counter() - saved_at > CHECKPOINT_SECONDS:
-                self.save()
-                saved_at = time.perf_counter()
-            if args.eval_episodes and 5 * self.step // args.total_timesteps > fifth:
-                self.score(min(args.eval_episodes, 10))
-
-    def on_signal(self, number: int, frame: Any) -> None:
-        if self.signal == number == signal.SIGINT and not dist.is_initialized():
-            raise KeyboardInterrupt  # the second Ctrl-C does not wait
-        self.signal = number
-
-    @contextlib.contextmanager
-    def collecting(self) -> Iterator[None]:
-        self.envs.seconds = 0.0
-        with torch_threads(1):  # torch's idle threads spin, on cores that the simulator needs
-            yield
-        self.collected = time.perf_counter()
-
-    def log(self, metrics: Tensor, ratio: Tensor) -> dict[str, float]:
-        """Count the iteration, read its numbers back from the device, and report them."""
-        rollout, valid = self.rollout, self.rollout.valid
-        errors = [rollout.target - rollout.value, rollout.target]
-        unexplained, spread = (valid_mean((x - valid_mean(x, valid)) ** 2, valid) for x in errors)
-        state = torch.stack([x.sum().float() for x in self.agent.state_dict().values()]).sum()
-        scalars = [1 - unexplained / spread.clamp(min=1e-12), valid_mean(rollout.reward, valid)]
-        scalars += [self.optimizer.learning_rate, state]
-        *numbers, state_sum = torch.cat([metrics, torch.stack(scalars)]).tolist()
-        tally = torch.cat([self.envs.finished.sum(1).cpu(), torch.tensor([self.signal])])
-        episodes, returns, lengths, signals = sum_over_ranks(tally.to(self.device)).tolist()
-        self.envs.finished.zero_()
-        self.step, self.stopping, now = self.step + self.batch, signals > 0, time.perf_counter()
-        if not math.isfinite(state_sum + sum(numbers)):
-            sound = rollout.obs.isfinite().all() and rollout.reward[valid].isfinite().all()
-            cause = "the loss: lower --learning-rate" if sound else "the environment: check it"
-            raise RunError(
-                f"step {self.step}: NaN or infinity from {cause}. No checkpoint was replaced"
-            )
-        tags = [f"losses/{name}" for name in [*METRICS, "explained_variance"]]
-        logged = dict(
-            zip([*tags, "charts/reward_per_step", "charts/learning_rate"], numbers, strict=True)
-        )
-        logged["charts/SPS"] = self.batch / (now - self.iteration_start)
-        logged["time/env"], logged["time/update"] = self.envs.seconds, now - self.collected
-        logged["time/policy"] = self.collected - self.iteration_start - self.envs.seconds
-        if episodes:
-            logged["charts/episodic_return"] = returns / episodes
-            logged["charts/episodic_length"] = lengths / episodes
-            self.latest_return = f"return {returns / episodes:.1f}"
-        if self.rank == 0:
-            self.report(logged, ratio[valid.flatten()[self.order[-1]]])
-        self.busy_seconds += time.perf_counter() - self.iteration_start
-        return logged
-
-    def report(self, logged: dict[str, float], ratios: Tensor) -> None:
-        with writing_to(self.folder):
-            for tag, number in logged.items():
-                self.writer.add_scalar(tag, number, self.step)
-            if len(ratios):
-                self.writer.add_histogram(
-                    "losses/ratio", ratios.double(), self.step, bins="sturges"
-                )
-        status = f"{logged['charts/SPS']:,.0f} steps/s, {self.latest_return}"
-        self.bar.update(self.batch)
-        if not self.bar.disable or time.perf_counter() - self.printed > 10:
-            self.show(
-                f"step {self.step:,}, {status}, reward/step {logged['charts/reward_per_step']:.3g}"
-            )
-            self.printed = time.perf_counter()
+    def begin(self, step: int) -> None:
+        """Create the run's folder: only now, so that a false start leaves nothing behind."""
+        self.bar.unpause()  # compiling says nothing about the time left
+        with writing_to(self.folder):  # purging hides what a killed run logged after its last save
+            self.writer = SummaryWriter(str(self.folder), purge_step=step + 1)
+        self.cleanup.callback(writing_to(self.folder)(self.writer.close))
 
     def say(self, line: str) -> None:
-        if self.rank == 0:
-            print(line, flush=True)
+        if self.speaks:
+            tqdm.write(line)
+            sys.stdout.flush()
 
-    def show(self, status: str) -> None:
-        if self.bar.disable:
-            self.say(status)
-        else:
-            self.bar.set_description_str(status)
+    def status(self, text: str) -> None:
+        (self.say if self.bar.disable else self.bar.set_description_str)(text)
 
-    def close_writer(self) -> None:
+    def write(self, step: int, scalars: dict[str, float], ratios: Tensor | None = None) -> None:
         with writing_to(self.folder):
-            self.writer.close()
+            for tag, number in scalars.items():
+                self.writer.add_scalar(tag, number, step)
+            if ratios is not None and len(ratios):
+                self.writer.add_histogram("losses/ratio", ratios.double(), step, bins="sturges")
 
-    def save(self) -> None:
-        state = {"agent": self.agent.state_dict(), "optimizer": self.optimizer.state_dict()}
-        state = {part: {key: x.cpu() for key, x in xs.items()} for part, xs in state.items()}
-        data = io.BytesIO()
-        torch.save(self.saved | state | {"global_step": self.step, "gain": self.gain}, data)
-        with writing_to(self.folder):
-            self.writer.flush()
-        write_atomically(self.folder / "checkpoint.pt", data.getvalue())
-
-    def score(self, episodes: int) -> dict[str, Any]:
-        scores = evaluate(self.agent, self.make_envs, episodes, self.args)
-        if self.step > self.first_step:
-            with writing_to(self.folder):
-                self.writer.add_scalar(
-                    "eval/episodic_return", scores["eval_return_mean"], self.step
-                )
-        return scores
-
-    def finish(self) -> dict[str, Any]:
-        """Save, evaluate and summarise. Only rank 0 does; the others return no scores."""
-        args, steps = self.args, self.step - self.first_step
-        summary = {"global_step": self.step, "steps_per_second": steps / (self.busy_seconds or 1)}
-        summary |= {"eval_return_mean": None, "eval_return_std": None, "eval_episodes": 0}
-        summary |= {"device": self.device.type, "args": plain(args)}
-        if self.rank > 0:
-            return summary
-        self.bar.close()
-        self.save()
-        if self.stopping:
-            self.say(f"stopped at step {self.step:,}: go on with --resume {self.folder}")
-        elif args.eval_episodes:
-            summary |= self.score(args.eval_episodes)
-            self.say(RESULT.format(**summary))
-        summary["seconds"] = time.perf_counter() - self.started
-        write_atomically(self.folder / "summary.json", json.dumps(summary, indent=2).encode())
-        if args.capture_video and not self.stopping:
-            write_atomically(self.folder / "video.gif", film(self.agent, self.make_envs, args))
-        return summary
-
-
-BAR = "{percentage:3.0f}%|{bar}| {remaining} left, {desc}"
-RESULT = "return {eval_return_mean:.1f} ± {eval_return_std:.1f} over {eval_episodes} episodes"
+    def progress(self, step: int, scalars: dict[str, float]) -> None:
+        if "charts/episodic_return" in scalars:
+            self.latest_return = f"return {scalars['charts/episodic_return']:.1f}"
+        self.bar.update(step - self.bar.n)
+        if time.perf_counter() - self.printed > (10 if self.bar.disable else 0.1):
+            speed, reward = scalars["charts/SPS"], scalars["charts/reward_per_step"]
+            pace = f"step {step:,}, {speed:,.0f} steps/s"
+            self.status(f"{pace}, {self.latest_return}, reward/step {reward:.3g}")
+            self.printed = time.perf_counter()
 
 
 def allocate_rollout(agent: Agent, steps: int, envs: int, device: torch.device) -> Rollout:
@@ -1154,18 +1004,173 @@ def allocate_rollout(agent: Agent, steps: int, envs: int, device: torch.device) 
 
     obs = zeros(agent.task.obs_size, dtype=agent.task.obs_dtype)
     example = agent.networks(obs[0, :1])[0].most_likely()[0]
-    action, flags = zeros(*example.shape, dtype=example.dtype), torch.bool
-    return Rollout(
-        obs,
-        action,
-        zeros(),
-        zeros(),
-        zeros(),
-        zeros(dtype=flags),
-        zeros(dtype=flags),
-        zeros(),
-        zeros(),
-    )
+    numbers = {name: zeros() for name in ["log_prob", "value", "reward", "advantage", "target"]}
+    flags = {name: zeros(dtype=torch.bool) for name in ["terminated", "valid"]}
+    return Rollout(obs, zeros(*example.shape, dtype=example.dtype), **numbers, **flags)
+
+
+class Run:
+    """Everything around the algorithm. `cleanup` undoes what it changes in the process."""
+
+    def __init__(self, args: Args, make_envs: Any, cleanup: ExitStack) -> None:
+        self.started, self.cleanup, self.device = time.perf_counter(), cleanup, pick_device(args)
+        enter_process(self.device, cleanup)
+        self.rank, world = ranks()
+        # Rank 0 decides, and all start from its checkpoint: a new run's is that of step 0.
+        plan: list[Any] = [prepare(args, make_envs) if self.rank == 0 else None]
+        if world > 1:
+            dist.broadcast_object_list(plan)
+        args, self.saved = plan[0]
+        assert args.num_envs and args.num_steps and args.num_minibatches and args.run_dir
+        has_bf16 = self.device.type == "cpu" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+        self.args = dataclasses.replace(args, bf16=args.bf16 and has_bf16)
+        cudnn: Any = torch.backends.cudnn
+        cleanup.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+        cudnn.deterministic = args.torch_deterministic
+
+        self.step, self.gain = self.saved["global_step"], self.saved["gain"]
+        self.agent = restore_agent(self.saved).to(self.device)
+        self.optimizer = Adam(self.agent).to(self.device)
+        self.optimizer.load_state_dict(self.saved["optimizer"])
+
+        self.seed = draw_seed(args.seed, 1, self.rank, self.step)
+        self.make_envs = env_factory(args, make_envs)
+        env = self.make_envs(len(range(self.rank, args.num_envs, world)), self.seed)
+        self.envs = Envs(cleanup.enter_context(closing(env)), self.seed, self.device)
+        self.envs.final_value = lambda obs: args.gamma * self.agent.value(obs)
+        self.rollout = allocate_rollout(self.agent, args.num_steps, env.num_envs, self.device)
+        rows = math.ceil(args.num_steps * env.num_envs / args.num_minibatches)
+        self.order = torch.zeros(args.num_minibatches, rows, dtype=torch.long, device=self.device)
+
+        self.batch, self.folder = args.num_envs * args.num_steps, Path(args.run_dir)
+        self.report = Report(self.folder, self.step, args.total_timesteps, cleanup)
+        self.signal, self.stopping, self.busy_seconds = 0, False, 0.0
+
+    def accelerate(self, act: Any, advantages: Any, learn: Any) -> tuple[Callable[..., Any], ...]:
+        """Bind the three steps to this run's tensors, and compile them on the empty rollout."""
+        args, agent, rollout = self.args, self.agent, self.rollout
+        sizes = f"{args.num_envs} environments × {args.num_steps} steps"
+        self.report.say(f"{sizes} on {self.device}{' in bfloat16' * args.bf16}: {self.folder}")
+        if args.compile:
+            self.report.status("compiling, which takes up to a minute the first time")
+        act = partial(compiled(act, args), agent, args.bf16)
+        advantages = partial(compiled(advantages, args), rollout, args)
+        learn = partial(compiled(learn, args), agent, self.optimizer, rollout, args)
+        with torch_threads(1):  # as in `collecting`
+            act = warmed_up(act, rollout.obs[0], args, self.cleanup)
+        advantages()
+        learn = warmed_up(learn, self.order[0], args, self.cleanup)
+        agent.load_state_dict(self.saved["agent"])  # as if the warm-up had not run
+        self.optimizer.load_state_dict(self.saved["optimizer"])
+        torch.manual_seed(self.seed)
+        return act, advantages, learn
+
+    def iterations(self) -> Iterator[float]:
+        """Yield the share of the run that is done, and keep the work between iterations."""
+        total, episodes, saved_at = self.args.total_timesteps, self.args.eval_episodes, -math.inf
+        if self.rank == 0:
+            self.report.begin(self.step)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self.cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
+        while self.step < total and not self.stopping:
+            fifth, self.iteration_start = 5 * self.step // total, time.perf_counter()
+            yield self.step / total
+            if self.rank > 0 or self.stopping or self.step >= total:
+                continue
+            if time.perf_counter() - saved_at > CHECKPOINT_SECONDS:
+                self.save()
+                saved_at = time.perf_counter()
+            if episodes and 5 * self.step // total > fifth:
+                self.score(min(episodes, 10))
+
+    def on_signal(self, number: int, frame: Any) -> None:
+        if self.signal == number == signal.SIGINT and not dist.is_initialized():
+            raise KeyboardInterrupt  # the second Ctrl-C does not wait
+        self.signal = number
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        self.envs.seconds = 0.0
+        with torch_threads(1):  # torch's idle threads spin, on cores that the simulator needs
+            yield
+        self.collected = time.perf_counter()
+
+    def read_back(self, metrics: Tensor) -> dict[str, float]:
+        """The iteration's numbers, fetched from the device together. Stops the run on a NaN."""
+        rollout, valid = self.rollout, self.rollout.valid
+        errors = [rollout.target - rollout.value, rollout.target]
+        unexplained, spread = (valid_mean((x - valid_mean(x, valid)) ** 2, valid) for x in errors)
+        named = {f"losses/{name}": x for name, x in zip(METRICS, metrics, strict=True)}
+        named["losses/explained_variance"] = 1 - unexplained / spread.clamp(min=1e-12)
+        named["charts/reward_per_step"] = valid_mean(rollout.reward, valid)
+        named["charts/learning_rate"] = self.optimizer.learning_rate
+        weights = [x.isnan().any().float() for x in self.agent.state_dict().values()]
+        numbers = torch.stack([*named.values(), *weights]).tolist()
+        if not math.isfinite(sum(numbers)) or any(numbers[len(named) :]):
+            sound = rollout.obs.isfinite().all() and rollout.reward[valid].isfinite().all()
+            cause = "the loss: lower --learning-rate" if sound else "the environment: check it"
+            raise RunError(f"step {self.step}: NaN or infinity from {cause}. This was not saved")
+        return dict(zip(named, numbers, strict=False))
+
+    def log(self, metrics: Tensor, ratio: Tensor) -> dict[str, float]:
+        """Count the iteration and report it."""
+        self.step += self.batch
+        scalars = self.read_back(metrics)
+        tally = torch.cat([self.envs.finished.sum(1).cpu(), torch.tensor([self.signal])])
+        episodes, returns, lengths, signals = sum_over_ranks(tally.to(self.device)).tolist()
+        self.envs.finished.zero_()
+        self.stopping, now = signals > 0, time.perf_counter()
+        if episodes:
+            scalars["charts/episodic_return"] = returns / episodes
+            scalars["charts/episodic_length"] = lengths / episodes
+        scalars["charts/SPS"] = self.batch / (now - self.iteration_start)
+        scalars["time/env"], scalars["time/update"] = self.envs.seconds, now - self.collected
+        scalars["time/policy"] = self.collected - self.iteration_start - self.envs.seconds
+        if self.rank == 0:
+            self.report.write(
+                self.step, scalars, ratio[self.rollout.valid.flatten()[self.order[-1]]]
+            )
+            self.report.progress(self.step, scalars)
+        self.busy_seconds += time.perf_counter() - self.iteration_start
+        return scalars
+
+    def save(self) -> None:
+        state = {"agent": self.agent.state_dict(), "optimizer": self.optimizer.state_dict()}
+        state = {part: {key: x.cpu() for key, x in xs.items()} for part, xs in state.items()}
+        data = io.BytesIO()
+        torch.save(self.saved | state | {"global_step": self.step, "gain": self.gain}, data)
+        with writing_to(self.folder):
+            self.report.writer.flush()
+        write_atomically(self.folder / "checkpoint.pt", data.getvalue())
+
+    def score(self, episodes: int) -> dict[str, Any]:
+        scores = evaluate(self.agent, self.make_envs, episodes, self.args)
+        if self.step > self.saved["global_step"]:
+            self.report.write(self.step, {"eval/episodic_return": scores["eval_return_mean"]})
+        return scores
+
+    def finish(self) -> dict[str, Any]:
+        """Save, evaluate and summarise. Only rank 0 does; the others return no scores."""
+        args, steps = self.args, self.step - self.saved["global_step"]
+        summary = {"global_step": self.step, "steps_per_second": steps / (self.busy_seconds or 1)}
+        summary |= {"eval_return_mean": None, "eval_return_std": None, "eval_episodes": 0}
+        summary |= {"device": self.device.type, "args": plain(args)}
+        if self.rank > 0:
+            return summary
+        self.report.bar.close()
+        self.save()
+        if self.stopping:
+            self.report.say(f"stopped at step {self.step:,}: go on with --resume {self.folder}")
+        elif args.eval_episodes:
+            summary |= self.score(args.eval_episodes)
+            mean, std = summary["eval_return_mean"], summary["eval_return_std"]
+            self.report.say(f"return {mean:.1f} ± {std:.1f} over {args.eval_episodes} episodes")
+        summary["seconds"] = time.perf_counter() - self.started
+        write_atomically(self.folder / "summary.json", json.dumps(summary, indent=2).encode())
+        if args.capture_video and not self.stopping:
+            write_atomically(self.folder / "video.gif", film(self.agent, self.make_envs, args))
+        return summary
 
 
 # ---- 13. Set-up: checking the arguments and choosing the rest ------------------------------------
@@ -1184,7 +1189,7 @@ def defaults_for(task: Task) -> dict[str, Any]:
 def env_factory(args: Args, make_envs: Any) -> Callable[..., Any]:
     if make_envs:  # the user's own chooses its render mode itself
         return lambda num_envs, seed, **_: make_envs(num_envs, seed)
-    return functools.partial(build_envs, args)
+    return partial(build_envs, args)
 
 
 RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
@@ -1229,7 +1234,7 @@ def kilobytes(file: str, key: str) -> int:
 def bytes_per_env(args: Args) -> float:
     ctypes.CDLL(None).malloc_trim(0)  # so that what the environments take is newly resident
     before = kilobytes("/proc/self/status", "RssAnon")
-    with contextlib.closing(build_envs(args, 8, 0)):
+    with closing(build_envs(args, 8, 0)):
         return max(0, kilobytes("/proc/self/status", "RssAnon") - before) * 1024 / 8
 
 
@@ -1240,7 +1245,7 @@ def steps_for(envs: int, args: Args, task: Task) -> int:
 
 def envs_that_fit(args: Args, task: Task, env_bytes: float) -> int:
     device, free = pick_device(args), kilobytes("/proc/meminfo", "MemAvailable") * 1024
-    with contextlib.suppress(OSError, ValueError):  # a container may be allowed less
+    with suppress(OSError, ValueError):  # a container may be allowed less
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     free //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     device_free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free
@@ -1316,7 +1321,7 @@ def prepare(args: Args, make_envs: Any) -> tuple[Args, dict[str, Any]]:
             raise RunError(f"{source} ran on its own environments: call train with make_envs")
     check_arguments(args)
     factory = env_factory(args, make_envs)
-    with contextlib.closing(factory(1, 0)) as env:
+    with closing(factory(1, 0)) as env:
         task = Envs(env, 0, torch.device("cpu")).task
     if saved and repr(task._asdict()) != repr(saved["task"]):
         raise RunError(f"{source} has other observations or actions: keep its environment")

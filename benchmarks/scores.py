@@ -34,7 +34,7 @@ RECIPES = {
     "MountainCar-v0": Recipe(-102, 5e6),
     "LunarLander-v3": Recipe(280, 4e6),
     "Pendulum-v1": Recipe(-155, 3e6),
-    "MountainCarContinuous-v0": Recipe(90, 5e6),
+    "MountainCarContinuous-v0": Recipe(90, 2e6, "--no-norm-adv --ent-coef 0.1 --gamma 0.999"),
     "HalfCheetah-v4": Recipe(8000, 5e6),
     "Hopper-v4": Recipe(3400, 5e6),
     "Walker2d-v4": Recipe(5500, 10e6),
@@ -99,7 +99,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
                 )
         axes.axhline(recipe.target, color="grey", linestyle=":")
         axes.set_title(task)
-    key = "lines: training return, dots: evaluation, dotted: target. Blue: defaults, orange: own flags"
+    key = "lines: training, dots: evaluation, dotted: target. Blue: defaults, orange: own flags"
     figure.supxlabel(f"million steps ({key})", fontsize=10)
     figure.savefig(path, dpi=90)
 

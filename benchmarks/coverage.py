@@ -1,0 +1,102 @@
+"""Which envpool tasks train: three small updates on tasks from every family.
+
+    python benchmarks/coverage.py          # up to 6 tasks of each family, evenly spread
+    python benchmarks/coverage.py --all
+
+A task trains, is refused with a message, or fails. Each family runs in a process of its own,
+which is started again after a task that kills it.
+"""
+
+import collections
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import tyro
+from common import machine, save
+
+
+def families() -> dict[str, list[str]]:
+    """The distinct tasks of each family: ids that differ in nothing but the name count once."""
+    from envpool.registration import registry
+
+    found: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for name, entry in registry.specs.items():
+        found[entry[0].removeprefix("envpool.")].setdefault(repr(entry), name)
+    return {family: list(tasks.values()) for family, tasks in found.items()}
+
+
+def attempt(task: str) -> str:
+    import ppo_continuous
+    import ppo_discrete
+
+    sizes = {"num_envs": 2, "num_steps": 4, "total_timesteps": 24, "update_epochs": 1}
+    for ppo in [ppo_discrete, ppo_continuous]:
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                ppo.train(ppo.Args(env_id=task, compile=False, eval_episodes=0, **sizes))
+            return "trains"
+        except ppo.RunError as error:
+            if "use ppo_continuous.py" not in str(error):
+                return f"refused: {error}"
+    raise AssertionError("each script names the other")
+
+
+def attempt_all(tasks: list[str]) -> dict[str, str]:
+    outcomes: dict[str, str] = {}
+    while left := [task for task in tasks if task not in outcomes]:
+        with tempfile.TemporaryDirectory() as folder:  # some simulators litter the working folder
+            command, env = (
+                [sys.executable, Path(__file__).resolve()],
+                {"COVERAGE_TASKS": " ".join(left)},
+            )
+            done = subprocess.run(
+                command, cwd=folder, env=os.environ | env, capture_output=True, text=True
+            )
+        outcomes.update(
+            json.loads(line) for line in done.stdout.splitlines() if line.startswith('["')
+        )
+        if unfinished := [task for task in left if task not in outcomes]:
+            outcomes[unfinished[0]] = (
+                f"fails: {(done.stderr.splitlines() or [done.returncode])[-1]}"
+            )
+    return outcomes
+
+
+def main(
+    all: bool = False, only: tuple[str, ...] = (), out: Path = Path("runs/coverage.json")
+) -> None:
+    results = {}
+    print(
+        "| family | tasks | tried | train | several players | refused | fail |\n" + "|---" * 7 + "|"
+    )
+    for family, tasks in families().items():
+        if only and family not in only:
+            continue
+        picks = np.linspace(0, len(tasks) - 1, len(tasks) if all else 6).round().astype(int)
+        results[family] = attempt_all([tasks[i] for i in np.unique(picks)])
+        kinds = collections.Counter(
+            "players" if "several players" in outcome else outcome.partition(":")[0]
+            for outcome in results[family].values()
+        )
+        counts = [
+            len(tasks),
+            kinds.total(),
+            *(kinds[k] for k in ["trains", "players", "refused", "fails"]),
+        ]
+        print(f"| {family} | {' | '.join(map(str, counts))} |", flush=True)
+        save(out, {"machine": machine(), "families": results})
+
+
+if __name__ == "__main__":
+    if "COVERAGE_TASKS" in os.environ:
+        for name in os.environ["COVERAGE_TASKS"].split():
+            print("\n" + json.dumps([name, attempt(name)]), flush=True)
+    else:
+        tyro.cli(main, description=__doc__)

@@ -1,0 +1,43 @@
+"""Score trained policies in Gymnasium's own version of their tasks, beside their envpool scores.
+
+pip install "gymnasium[box2d,mujoco]"
+python benchmarks/in_gymnasium.py runs/scores/CartPole-v1_*_seed_1
+"""
+
+import importlib
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import tyro
+from common import machine, save, script_for
+
+
+def play(agent: Any, env: gym.Env, seed: int) -> float:
+    obs, total, done = env.reset(seed=seed)[0], 0.0, False
+    while not done:
+        obs, reward, terminated, truncated, _ = env.step(agent(obs[None])[0].numpy())
+        total, done = total + float(reward), terminated or truncated
+    return total
+
+
+def main(
+    folders: list[Path], /, episodes: int = 30, out: Path = Path("runs/in_gymnasium.json")
+) -> None:
+    scores = []
+    for folder in folders:
+        summary = json.loads((folder / "summary.json").read_text())
+        task = summary["args"]["env_id"]
+        agent, env = importlib.import_module(script_for(task)).load_agent(folder), gym.make(task)
+        score = statistics.mean(play(agent, env, seed) for seed in range(episodes))
+        scores.append(
+            {"run": folder.name, "envpool": summary["eval_return_mean"], "gymnasium": score}
+        )
+        print(scores[-1], flush=True)
+    save(out, {"machine": machine(), "episodes": episodes, "scores": scores})
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
