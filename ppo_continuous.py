@@ -601,10 +601,11 @@ class Pools(gym.vector.VectorEnv):
         if "use_combined_action" in config:  # ViZDoom, whose buttons would pose as a Box
             defaults["use_combined_action"] = True
         make = partial(envpool.make_gymnasium, env_id)
-        self.pools = [
-            make(num_envs=len(seeds), batch_size=len(seeds), seed=seeds, **defaults | options)
-            for seeds in np.split(seed + np.arange(num_envs), self.edges[1:-1])
-        ]
+        with polite_threads():
+            self.pools = [
+                make(num_envs=len(seeds), batch_size=len(seeds), seed=seeds, **defaults | options)
+                for seeds in np.split(seed + np.arange(num_envs), self.edges[1:-1])
+            ]
         with warnings.catch_warnings(action="ignore"):  # Gymnasium's, on envpool's float64 bounds
             spaces = [(pool.observation_space, pool.action_space) for pool in self.pools]
         self.single_observation_space, self.single_action_space = spaces[0]
@@ -706,9 +707,9 @@ class Envs:
 
     def tally(self, reward: Tensor, over: Tensor) -> None:
         self.over = over & self.valid
-        self.episode[1] += reward.where(self.valid, 0)
-        self.episode[2] += self.valid
-        self.finished += self.episode * self.over
+        self.episode[1].add_(reward.where(self.valid, 0))
+        self.episode[2].add_(self.valid)
+        self.finished.addcmul_(self.episode, self.over)
         self.episode[1:].masked_fill_(self.over, 0)
 
     def bootstrap(self, cut: Tensor, info: dict[str, Any]) -> None:
@@ -752,6 +753,17 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+@contextmanager
+def polite_threads() -> Iterator[None]:
+    """Threads started in here do not, on waking, take the core of the one that feeds the pools."""
+    before = os.sched_getscheduler(0), os.sched_getparam(0)
+    with ExitStack() as restore:
+        with suppress(OSError):  # some sandboxes forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            restore.callback(os.sched_setscheduler, 0, *before)
+        yield
+
+
 def ranks() -> tuple[int, int]:
     """This process's rank, and how many processes train together."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -787,7 +799,8 @@ def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     if not args.compile:
         return function
     torch._dynamo.reset_code(function.__code__)  # or earlier runs would use up the recompile limit
-    options: Any = {"cpp.use_decompose_tanh": True}  # on a CPU, tanh is faster by way of exp
+    # On a CPU, tanh is faster by way of exp, and C++ calls the kernels faster than Python does.
+    options: Any = {"cpp.use_decompose_tanh": True, "cpp_wrapper": pick_device(args).type == "cpu"}
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 

@@ -72,11 +72,14 @@ def bare_pool(work: Work, pools: int, threads: int) -> list[float]:
     import numpy as np
     from peers import pool_options
 
+    from ppo_discrete import polite_threads
+
     options, shares = (
         pool_options(work.env_id, threads),
         np.array_split(range(work.num_envs), pools),
     )
-    made = [envpool.make_gymnasium(work.env_id, num_envs=len(ids), **options) for ids in shares]
+    with polite_threads():  # the ceiling gets whatever helps our pools
+        made = [envpool.make_gymnasium(work.env_id, num_envs=len(ids), **options) for ids in shares]
     samples = np.stack([made[0].action_space.sample() for _ in range(work.num_envs + 1009)])
     offsets, ends = itertools.cycle(np.random.default_rng(0).permutation(1009)), []
     for pool in made:

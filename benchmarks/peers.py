@@ -139,6 +139,7 @@ def rl_games(work: "Work", threads: int, compile: bool) -> list[float]:
         "e_clip": 0.2,
         "clip_value": False,
         "critic_coef": 1,
+        "bounds_loss_coef": 0.0,
         "entropy_coef": 0.0,
         "truncate_grads": True,
         "grad_norm": 1.0,

@@ -20,10 +20,10 @@ from contenders import WARM_UP, Work, measure
 from throughput_report import plot, table
 
 WORKS = [
-    Work("CartPole-v1", 4096, 16, 16, 2, iterations=14),
-    Work("HalfCheetah-v4", 1024, 16, 8, 4, iterations=9),
-    Work("Pendulum-v1", 4096, 16, 16, 2, iterations=14),
-    Work("Pong-v5", 64, 32, 4, 4, iterations=5),
+    Work("CartPole-v1", 4096, 16, 16, 2, iterations=20),
+    Work("HalfCheetah-v4", 1024, 16, 8, 4, iterations=8),
+    Work("Pendulum-v1", 4096, 16, 16, 2, iterations=20),
+    Work("Pong-v5", 64, 32, 4, 4, iterations=4),
 ]
 SWEEP = [64, 512, 4096, 40_960, 65_536]
 Setting = dict[str, Any]
@@ -70,7 +70,7 @@ def contenders(options: Options) -> dict[str, tuple[str, list[Setting]]]:
 
 
 def best_setting(work: Work, who: str, settings: list[Setting]) -> Setting:
-    short = dataclasses.replace(work, iterations=WARM_UP + math.ceil(work.iterations / 4))
+    short = dataclasses.replace(work, iterations=WARM_UP + max(1, work.iterations // 5))
     if len(settings) == 1:
         return settings[0]
     return max(settings, key=lambda setting: measure(short, who, **setting)["steps_per_second"])
