@@ -671,7 +671,7 @@ class Envs:
         self.episode[0] = 1
         # Episodes of a fixed length would run in step, and a batch would show one phase of them.
         horizon = env.horizon if isinstance(env, Pools) else 0
-        self.cut_at = np.random.default_rng(seed).integers(0, max(horizon, 1), n)
+        self.cut_at = np.arange(n) % 16 * horizon // 16  # few phases, since each cut has its cost
         self.final_value: Callable[[Any], Tensor] | None = None  # γV; set for training only
         self.steps, self.seconds = 0, 0.0
 
@@ -727,7 +727,7 @@ class Envs:
             self.terminated |= cut
 
     def stagger(self, done: np.ndarray) -> None:
-        """Cut each first episode at its random step, by turning that step into a filler."""
+        """Cut each first episode at its own step, by turning that step into a filler."""
         self.cut_at[done] = 0
         if len(rows := np.flatnonzero(self.cut_at == self.steps)):
             fresh = self.with_mask(*self.env.restart(rows))

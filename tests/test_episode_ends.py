@@ -53,7 +53,7 @@ def test_first_episodes_are_cut_so_that_they_do_not_run_in_step(start, small):
 
     run = start(ppo, num_envs=64, num_steps=200)
     fill(run, ppo, *steps(run, ppo)[:2])
-    assert len(run.envs.episode[2].unique()) > 40
+    assert len(run.envs.episode[2].unique()) == 16
     assert (~run.rollout.valid[:-1]).sum(0).max() == 1
     # Every valid row is a real transition: Pendulum's angle follows from its speed.
     obs, valid = run.rollout.obs, run.rollout.valid[:-1]
