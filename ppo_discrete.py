@@ -806,7 +806,11 @@ def enter_process(device: torch.device, cleanup: ExitStack) -> None:
     if gpus:
         cleanup.enter_context(torch.cuda.device(device))
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        dist.init_process_group("nccl" if gpus else "gloo")
+        store, rank, world = next(dist.rendezvous("env://"))
+        # After a restart the store still holds the dead ranks' addresses, so use new keys.
+        store = dist.PrefixStore(f"start {store.add(f'starts of rank {rank}', 1)}", store)
+        backend = "nccl" if gpus else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world)
         cleanup.callback(dist.destroy_process_group)
         threads = cores()  # torchrun would leave each rank one thread
     cleanup.enter_context(torch_threads(min(cores(), threads)))

@@ -67,7 +67,7 @@ def run_missing(jobs: list[Job], results: dict[str, Any], out: Path) -> None:
 
 
 def main(out: Path = Path("runs/algorithms.json")) -> None:
-    results = {"runs": {}} | load(out) | {"machine": machine(), "sizes": SIZES}
+    results: dict[str, Any] = {"runs": {}} | load(out) | {"machine": machine(), "sizes": SIZES}
     variants = [("actor_critic", 1), *itertools.product(["importance_sampling", "ppo"], EPOCHS)]
     grid = itertools.product(TASKS, variants, RATES, SEEDS)
     run_missing(

@@ -52,10 +52,8 @@ def attempt_all(tasks: list[str]) -> dict[str, str]:
     outcomes: dict[str, str] = {}
     while left := [task for task in tasks if task not in outcomes]:
         with tempfile.TemporaryDirectory() as folder:  # some simulators litter the working folder
-            command, env = (
-                [sys.executable, Path(__file__).resolve()],
-                {"COVERAGE_TASKS": " ".join(left)},
-            )
+            command = [sys.executable, os.path.abspath(__file__)]
+            env = {"COVERAGE_TASKS": " ".join(left)}
             done = subprocess.run(
                 command, cwd=folder, env=os.environ | env, capture_output=True, text=True
             )

@@ -107,10 +107,8 @@ def plot(results: dict[str, Any], path: Path) -> None:
 def main(options: Options) -> None:
     if unknown := set(options.tasks) - set(RECIPES):
         raise SystemExit(f"error: no recipe for {', '.join(unknown)}: choose from {list(RECIPES)}")
-    results, free_cores = (
-        {"tasks": {}} | load(options.out) | {"machine": machine()},
-        queue.Queue[int](),
-    )
+    results: dict[str, Any] = {"tasks": {}} | load(options.out) | {"machine": machine()}
+    free_cores = queue.Queue[int]()
     for core in CORES:
         free_cores.put(core)
     threads, jobs = ThreadPoolExecutor(len(CORES)), {}

@@ -135,7 +135,7 @@ def main(
     patience: float = 4,
     out: Path = Path("runs/time_to_score.json"),
 ) -> None:
-    results = {"tasks": {}} | load(out) | {"machine": machine()}
+    results: dict[str, Any] = {"tasks": {}} | load(out) | {"machine": machine()}
     for task in tasks:
         with tempfile.TemporaryDirectory() as cache:
             times = {name: race("ours", task, seed, 1e9, cache) for name in ["cold", "warm"]}

@@ -1,6 +1,5 @@
 import contextlib
 import itertools
-import os
 import subprocess
 import sys
 
@@ -24,6 +23,7 @@ def ppo(request):
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # spinning threads would slow the test next door
     torch.set_num_threads(1)
     torch.manual_seed(0)
 
@@ -54,9 +54,9 @@ def spawn():
     started = []
 
     def begin(*words):
-        command, env = [sys.executable, *map(str, words)], os.environ | {"OMP_NUM_THREADS": "1"}
+        command = [sys.executable, *map(str, words)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        started.append(subprocess.Popen(command, env=env, text=True, **pipes))
+        started.append(subprocess.Popen(command, text=True, **pipes))
         return started[-1]
 
     yield begin
