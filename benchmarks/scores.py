@@ -9,6 +9,7 @@ Each run gets one core. Stop it at any time: the same command goes on from there
 
 import dataclasses
 import json
+import math
 import os
 import queue
 import statistics
@@ -48,6 +49,7 @@ class Options:
     tasks: tuple[str, ...] = tuple(RECIPES)
     seeds: tuple[int, ...] = (1, 2, 3)
     defaults: bool = False  # leave out each task's own flags
+    eager: bool = False  # train without compiling, in float32
     out: Path = Path("runs/scores.json")  # results already in it are kept; the plot goes beside it
     runs: Path = Path("runs/scores")  # where the run folders go
 
@@ -87,9 +89,12 @@ def table(results: dict[str, Any]) -> str:
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
-    figure = Figure(figsize=(11, 7.5), layout="constrained")
-    for axes, (task, recipe) in zip(figure.subplots(3, 3).flat, RECIPES.items(), strict=True):
-        for command, seeds in results["tasks"].get(task, {}).items():
+    tasks = [task for task in RECIPES if task in results["tasks"]]
+    rows, columns = math.ceil(len(tasks) / 3), min(3, len(tasks))
+    figure = Figure(figsize=(11, 0.5 + 2.4 * rows), layout="constrained")
+    for place, task in enumerate(tasks, 1):
+        axes = figure.add_subplot(rows, columns, place)
+        for command, seeds in results["tasks"][task].items():
             colour = "#1f6fd0" if command == command_for(task, defaults=True) else "#e07b00"
             for result in seeds.values():
                 steps, returns = np.array(result["curve"]).T
@@ -97,9 +102,9 @@ def plot(results: dict[str, Any], path: Path) -> None:
                 axes.plot(
                     result["global_step"] / 1e6, result["eval_return_mean"], "o", color=colour
                 )
-        axes.axhline(recipe.target, color="grey", linestyle=":")
+        axes.axhline(RECIPES[task].target, color="grey", linestyle=":")
         axes.set_title(task)
-    key = "lines: training, dots: evaluation, dotted: target. Blue: defaults, orange: own flags"
+    key = "lines: training, dots: evaluation, dotted: target. Blue: defaults, orange: with flags"
     figure.supxlabel(f"million steps ({key})", fontsize=10)
     figure.savefig(path, dpi=90)
 
@@ -115,6 +120,7 @@ def main(options: Options) -> None:
     for seed in options.seeds:
         for task in options.tasks:
             command = command_for(task, options.defaults)
+            command += " --no-compile --no-bf16" if options.eager else ""
             if str(seed) not in results["tasks"].get(task, {}).get(command, {}):
                 job = threads.submit(train, command, seed, options.runs, free_cores)
                 jobs[job] = task, command, str(seed)
