@@ -62,7 +62,7 @@ def attempt_all(tasks: list[str]) -> dict[str, str]:
         )
         if unfinished := [task for task in left if task not in outcomes]:
             outcomes[unfinished[0]] = (
-                f"fails: {(done.stderr.splitlines() or [done.returncode])[-1]}"
+                f"fails: {(done.stderr.splitlines() or [str(done.returncode)])[-1]}"
             )
     return outcomes
 
