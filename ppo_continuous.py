@@ -1339,6 +1339,7 @@ def main() -> None:
     # glibc would hand each minibatch's temporaries back to the kernel, and fault them in again.
     ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
     ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     args = tyro.cli(Args)
     flags = [word.partition("=")[0] for word in sys.argv[1:] if word.startswith("--")]
     vars(args)["_given"] = {f[2:].replace("-", "_").removeprefix("no_") for f in flags}
