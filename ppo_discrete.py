@@ -4,8 +4,12 @@
     python ppo_discrete.py --env-id Pong-v5             # any task with discrete actions
     python ppo_discrete.py --algorithm actor_critic     # a method that PPO improves on
 
+The actor π(a|s) picks action a in state s, and the critic V(s) predicts the discounted reward to
+come. PPO plays a batch of steps, then makes the actions that beat V likelier, while it keeps π near
+the π_old that played. The KL divergence measures how near.
+
 The algorithm: 1 arguments, 2 agent, 3 rollout, 4 advantages, 5 loss, 6 update, 7 train.
-The machinery: 8 spaces, 9 environments, 10 speed, 11 results, 12 the run, 13 set-up.
+The machinery: 8 standard parts, 9 spaces, 10 environments, 11 speed, 12 results, 13 run, 14 set-up.
 """
 
 from __future__ import annotations
@@ -14,6 +18,7 @@ import copy
 import ctypes
 import dataclasses
 import difflib
+import gc
 import io
 import json
 import math
@@ -97,11 +102,11 @@ class Args:
 
     def __new__(cls, **given: Any) -> Args:
         args = super().__new__(cls)
-        vars(args)["_given"] = set(given)  # these override a resumed run's arguments
+        vars(args)["_given"] = set(given)  # on a resume these win, even if equal to the default
         return args
 
 
-# What the arguments left at None become. A batch has about "batch" rows, and 8 steps at least.
+# What the arguments left at None become. Sizes count rows: one step of one environment each.
 VECTOR_DEFAULTS = {"envs": 1024, "batch": 8192, "minibatch": 1024, "rate": 3e-3, "kl": 0.02}
 IMAGE_DEFAULTS = {"envs": 64, "batch": 2048, "minibatch": 256, "rate": 5e-4, "kl": 0.0}
 ACTIVATION = nn.Tanh
@@ -110,13 +115,13 @@ ACTIVATION = nn.Tanh
 
 
 class Policy:
-    """π(·|s) for a batch of states: a categorical distribution for each part of an action."""
+    """π(·|s) for a batch of states: a choice among logits for each part of an action (often 1)."""
 
     def __init__(self, logits: tuple[Tensor, ...]) -> None:
         self.log_probs = [part.log_softmax(1) for part in logits]  # each (batch, choices)
 
     def sample(self) -> Tensor:
-        # The largest of log π + Gumbel noise is a sample of π, and needs no wait for the device.
+        # The largest of log π + Gumbel noise: like torch.multinomial, but with no wait for a GPU.
         noisy = [p - (-torch.rand_like(p).clamp(min=1e-10).log()).log() for p in self.log_probs]
         return torch.stack([part.argmax(1) for part in noisy], 1)
 
@@ -129,33 +134,6 @@ class Policy:
 
     def entropy(self) -> Tensor:
         return -torch.stack([(part.exp() * part).sum(1) for part in self.log_probs]).sum(0)
-
-
-class Normaliser(nn.Module):
-    """Standardises each column by the mean and deviation of all the rows it was shown."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.mean, self.std = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
-        self.sums = nn.Buffer(torch.zeros(3, size, dtype=torch.float64))  # Σ1, Σx, Σx²
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / self.std
-
-    def undo(self, x: Tensor) -> Tensor:
-        return x * self.std + self.mean
-
-    def update(self, x: Tensor, valid: Tensor) -> None:
-        sums = torch.zeros_like(self.sums)
-        chunks = x.reshape(valid.numel(), -1).split(8192), valid.flatten().split(8192)
-        for rows, weight in zip(*chunks, strict=True):  # in chunks, since float64 is large
-            rows, weight = rows.double(), weight.double()
-            sums[0] += weight.sum()
-            sums[1:] += torch.stack([weight @ rows, weight @ rows**2])
-        self.sums.add_(sum_over_ranks(sums))
-        _, mean, square = self.sums / self.sums[0].clamp(min=1)
-        self.mean.copy_(mean)
-        self.std.copy_((square - mean**2).clamp(min=1e-8).sqrt())
 
 
 def layer(module: Any, gain: float = math.sqrt(2)) -> Any:
@@ -174,13 +152,13 @@ class Networks(nn.Module):
 
     def __init__(self, task: Task, hidden_sizes: tuple[int, ...]) -> None:
         super().__init__()
-        self.task = task  # the sizes of observations and actions
+        self.task = task  # the sizes of observations and actions, from section 9
         self.actions = Actions(**task.actions)  # makes a Policy of the actor's outputs
         if task.image:  # convolutions are costly, so the two share them
             self.encoder, width = NatureCNN(task.image), 512
         else:
             self.obs_norm, width = Normaliser(task.obs_size), hidden_sizes[-1]
-            self.actor = mlp(task.actor_size, *hidden_sizes)
+            self.actor = mlp(task.actor_size, *hidden_sizes)  # some tasks show the critic more
             self.critic = mlp(task.obs_size, *hidden_sizes)
         self.actor_head = layer(nn.Linear(width, self.actions.outputs), gain=0.01)
         self.critic_head = layer(nn.Linear(width, 1), gain=1.0)
@@ -218,7 +196,7 @@ class Agent(nn.Module):
     def update_normalisers(self, obs: Tensor, target: Tensor, valid: Tensor) -> None:
         if not self.task.image:
             self.networks.obs_norm.update(obs, valid)
-        # Rescale the critic's head so that V stays the same (PopArt): a drifting V diverges.
+        # New statistics would change V, so rescale the critic's head to cancel that (PopArt).
         head, norm = self.networks.critic_head, self.value_norm
         weight, bias = head.weight * norm.std, norm.undo(head.bias)
         norm.update(target, valid)
@@ -232,9 +210,11 @@ class Agent(nn.Module):
 class Rollout(NamedTuple):
     """A batch of experience. Each tensor is (steps + 1, envs, ...) and is allocated once.
 
-    The step that ends an episode returns its final observation. The environment spends the next
-    step on its reset: that filler row is not `valid`, and serves only to hold V(final observation).
-    The last row is not valid either: it holds V of the state where the rollout stopped.
+    An environment spends a step on its reset. That filler row, and the rollout's last row, are not
+    `valid`: they only supply V(s') to the row before. Across the end of an episode:
+
+        obs      s0   s1   final   s0 of the next episode
+        valid    1    1    0       1
     """
 
     obs: Tensor  # s
@@ -242,7 +222,7 @@ class Rollout(NamedTuple):
     log_prob: Tensor  # log π_old(a|s), the policy that collected the batch
     value: Tensor  # V_old(s), in reward units
     reward: Tensor  # r
-    terminated: Tensor  # the task ended with this step; False at a time limit
+    terminated: Tensor  # this step ended the task, so V(s') is 0; a time limit does not
     valid: Tensor  # the row is a real step; all others have weight 0 everywhere
     advantage: Tensor  # A, how much better a turned out than V_old(s) expected
     target: Tensor  # y, what V(s) should have been
@@ -256,12 +236,12 @@ def act(agent: Agent, bf16: bool, obs: Tensor) -> tuple[Tensor, Tensor, Tensor, 
     return env_action, action, policy.log_prob(action), agent.value_norm.undo(value)
 
 
-def collect(rollout: Rollout, envs: Envs, act: Callable[[Tensor], tuple[Tensor, ...]]) -> None:
-    """Fill the rollout by running the current policy."""
+def collect(rollout: Rollout, envs: Envs, fast_act: Callable[[Tensor], Any]) -> None:
+    """Fill the rollout by running the current policy. `fast_act` is `act`, for observations."""
     last = len(rollout.obs) - 1
     for t in range(last + 1):
-        rollout.obs[t].copy_(envs.obs, non_blocking=True)
-        env_action, rollout.action[t], rollout.log_prob[t], rollout.value[t] = act(rollout.obs[t])
+        obs = rollout.obs[t].copy_(envs.obs, non_blocking=True)
+        env_action, rollout.action[t], rollout.log_prob[t], rollout.value[t] = fast_act(obs)
         if t < last:
             envs.step(env_action)
             rollout.reward[t].copy_(envs.reward, non_blocking=True)
@@ -278,14 +258,15 @@ def later(x: Tensor, steps: int) -> Tensor:
 
 
 def estimate_advantages(rollout: Rollout, args: Args) -> None:
-    """GAE(λ): A_t = δ_t + γλ·A_t+1 within an episode, where δ = r + γV(s') − V(s)."""
+    """Generalised advantage estimation: A[t] = δ[t] + γλ·A[t+1], with δ = r + γV(s') − V(s)."""
     # A time limit ends the episode but not the task, so only a real termination drops V(s').
     discount = args.gamma * ~rollout.terminated
     delta = rollout.reward + discount * later(rollout.value, 1) - rollout.value
     # A filler row has A = 0 and passes nothing on, which stops the sum at every episode's end.
     advantage = delta.where(rollout.valid, 0)
     carry = args.gae_lambda * discount * rollout.valid
-    # Substituting the rule into itself doubles the steps it covers: log₂(steps) passes, all rows.
+    # This equals a loop backward over t of A[t] += carry[t]·A[t+1], which would compile slowly.
+    # After each pass, every A[t] holds the first `span` terms of its sum, twice as many as before.
     span = 1
     while span < len(delta):
         advantage = advantage + carry * later(advantage, span)
@@ -298,7 +279,7 @@ def estimate_advantages(rollout: Rollout, args: Args) -> None:
 
 
 def valid_mean(x: Tensor, valid: Tensor) -> Tensor:
-    total, count = sum_over_ranks(torch.stack([x.where(valid, 0).sum(), valid.sum().float()]))
+    total, count = sum_over_processes(torch.stack([x.where(valid, 0).sum(), valid.sum().float()]))
     return total / count.clamp(min=1)
 
 
@@ -308,7 +289,8 @@ def valid_mean(x: Tensor, valid: Tensor) -> Tensor:
 def objective(log_prob: Tensor, ratio: Tensor, advantage: Tensor, args: Args) -> Tensor:
     """What the actor ascends, for each sample: three methods, each the cure for the one before."""
     if args.algorithm == "actor_critic":
-        # The policy gradient, ∇log π·A. It holds only for samples of π itself: use each once.
+        # The policy gradient, ∇log π·A. It holds only for samples of π itself, so set-up forces
+        # one epoch, and each sample is used once.
         return log_prob * advantage
     if args.algorithm == "importance_sampling":
         # The ratio ω = π/π_old corrects for samples of an older policy, so they can be reused.
@@ -340,7 +322,7 @@ def loss(
         clipped = value.clamp(old - args.clip_coef, old + args.clip_coef)
         value_loss = torch.maximum(value_loss, 0.5 * (clipped - target) ** 2)
 
-    entropy = policy.entropy()
+    entropy = policy.entropy()  # a bonus for it keeps π exploring
     total = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
     kl = ratio - 1 - log_ratio  # estimates KL(π_old ‖ π), and is never negative
     outside = ((ratio - 1).abs() > args.clip_coef).float()
@@ -349,6 +331,113 @@ def loss(
 
 
 # ---- 6. The update -------------------------------------------------------------------------------
+
+
+def learn(
+    agent: Agent, optimizer: Adam, rollout: Rollout, args: Args, rows: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One gradient step on these rows. Returns [valid rows, sums of the METRICS] and the ratios."""
+    batch = Rollout(*[x.flatten(0, 1)[rows] for x in rollout])
+    weights: dict[str, Tensor] = dict(agent.networks.named_parameters())
+    gradients, (metrics, ratio) = torch.func.grad(loss, has_aux=True)(weights, agent, batch, args)
+    # One vector, [valid rows, metrics, gradient], so that several processes exchange it only once.
+    parts = [batch.valid.sum().float(), metrics, *gradients.values()]
+    sums = sum_over_processes(torch.cat([part.flatten() for part in parts]))
+    gradient = sums[1 + len(METRICS) :] / sums[0].clamp(min=1)  # of the mean over valid rows
+    gradient = gradient * (args.max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1)
+    optimizer.step(list(weights.values()), gradient)
+    return sums[: 1 + len(METRICS)], ratio
+
+
+def update(
+    rollout: Rollout, order: Tensor, fast_learn: Callable[[Tensor], Any], args: Args
+) -> tuple[Tensor, Tensor]:
+    """Learn from the rollout. Returns the last epoch's METRICS and the last minibatch's ratios."""
+    for _ in range(args.update_epochs):
+        # Shuffle rows into `order`, (minibatches, rows). Surplus places point to an invalid row.
+        torch.randperm(order.numel(), out=order.view(-1)).clamp_(max=rollout.valid[:-1].numel())
+        totals = rollout.reward.new_zeros(1 + len(METRICS))
+        for rows in order:
+            sums, ratio = fast_learn(rows)
+            totals += sums
+        metrics = totals[1:] / totals[0].clamp(min=1)
+        if args.target_kl is not None and metrics[METRICS.index("approx_kl")] > args.target_kl:
+            break
+    return metrics, ratio
+
+
+def steer(factor: float, kl: float, remaining: float, args: Args) -> float:
+    """The learning rate's next factor: larger while the policy moves less than was asked."""
+    if not args.adaptive_kl:
+        return factor
+    change = (args.adaptive_kl * remaining / max(kl, 1e-12)) ** 0.25
+    return min(max(factor * min(change, 1.5), 0.01), 10.0)
+
+
+# ---- 7. Train ------------------------------------------------------------------------------------
+
+
+def train(args: Args, make_envs: Callable[[int, int], Any] | None = None) -> dict[str, Any]:
+    """Train an agent, and return what summary.json holds. Bad input raises RunError.
+
+    `make_envs(num_envs, seed)` may supply Gymnasium vector environments in place of `env_id`.
+    """
+    if args.evaluate:
+        return evaluate_saved(args, make_envs)
+    with ExitStack() as cleanup:
+        run = Run(args, make_envs, cleanup)
+        args, agent, optimizer, rollout = run.args, run.agent, run.optimizer, run.rollout
+        # The same functions, compiled, with the agent, the rollout and the arguments filled in.
+        fast_act, fast_advantages, fast_learn = run.accelerate(act, estimate_advantages, learn)
+
+        for progress in run.iterations():
+            remaining = 1 - progress if args.anneal_lr else 1.0
+            optimizer.learning_rate.fill_(run.rate_factor * remaining * (args.learning_rate or 0))
+            with run.collecting():
+                collect(rollout, run.envs, fast_act)  # play π, which from here on is π_old
+            fast_advantages()  # judge each action
+            metrics, ratio = update(rollout, run.order, fast_learn, args)  # move π, but not far
+            # Only now may the normalisers move: before the update, they would change the ratios.
+            agent.update_normalisers(rollout.obs, rollout.target, rollout.valid)
+            logged = run.log(metrics, ratio)
+            run.rate_factor = steer(run.rate_factor, logged["losses/approx_kl"], remaining, args)
+
+        summary = run.finish()
+    if run.signal:  # the work is saved, so Ctrl-C or SIGTERM may now take its usual course
+        signal.raise_signal(run.signal)
+    return summary
+
+
+# That is the whole algorithm. The rest feeds it, speeds it up and keeps its results.
+
+# ---- 8. Standard parts ---------------------------------------------------------------------------
+
+
+class Normaliser(nn.Module):
+    """Standardises each column by the mean and deviation of all the rows it was shown."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.mean, self.std = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
+        self.sums = nn.Buffer(torch.zeros(3, size, dtype=torch.float64))  # Σ1, Σx, Σx²
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std
+
+    def undo(self, x: Tensor) -> Tensor:
+        return x * self.std + self.mean
+
+    def update(self, x: Tensor, valid: Tensor) -> None:
+        sums = torch.zeros_like(self.sums)
+        chunks = x.reshape(valid.numel(), -1).split(8192), valid.flatten().split(8192)
+        for rows, weight in zip(*chunks, strict=True):  # in chunks, since float64 is large
+            rows, weight = rows.double(), weight.double()
+            sums[0] += weight.sum()
+            sums[1:] += torch.stack([weight @ rows, weight @ rows**2])
+        self.sums.add_(sum_over_processes(sums))
+        _, mean, square = self.sums / self.sums[0].clamp(min=1)
+        self.mean.copy_(mean)
+        self.std.copy_((square - mean**2).clamp(min=1e-8).sqrt())
 
 
 class Adam(nn.Module):
@@ -370,83 +459,7 @@ class Adam(nn.Module):
             weight.sub_(part.view_as(weight))
 
 
-def learn(
-    agent: Agent, optimizer: Adam, rollout: Rollout, args: Args, rows: Tensor
-) -> tuple[Tensor, Tensor]:
-    """One gradient step on these rows. Returns [valid rows, sums of the METRICS] and the ratios."""
-    batch = Rollout(*[x.flatten(0, 1)[rows] for x in rollout])
-    weights: dict[str, Tensor] = dict(agent.networks.named_parameters())
-    gradients, (metrics, ratio) = torch.func.grad(loss, has_aux=True)(weights, agent, batch, args)
-    parts = [batch.valid.sum().float(), metrics, *gradients.values()]
-    sums = sum_over_ranks(torch.cat([part.flatten() for part in parts]))
-    gradient = sums[1 + len(METRICS) :] / sums[0].clamp(min=1)  # of the mean over valid rows
-    gradient = gradient * (args.max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1)
-    optimizer.step(list(weights.values()), gradient)
-    return sums[: 1 + len(METRICS)], ratio
-
-
-def update(
-    rollout: Rollout, order: Tensor, learn: Callable[[Tensor], tuple[Tensor, ...]], args: Args
-) -> tuple[Tensor, Tensor]:
-    """Learn from the rollout. Returns the last epoch's METRICS and the last minibatch's ratios."""
-    for _ in range(args.update_epochs):
-        # `order` is (minibatches, rows). Places to spare get a row of weight 0, from the last step.
-        torch.randperm(order.numel(), out=order.view(-1)).clamp_(max=rollout.valid[:-1].numel())
-        totals = rollout.reward.new_zeros(1 + len(METRICS))
-        for rows in order:
-            sums, ratio = learn(rows)
-            totals += sums
-        metrics = totals[1:] / totals[0].clamp(min=1)
-        if args.target_kl is not None and metrics[METRICS.index("approx_kl")] > args.target_kl:
-            break
-    return metrics, ratio
-
-
-def steer(gain: float, kl: float, remaining: float, args: Args) -> float:
-    """The learning rate's next factor: larger while the policy moves less than was asked."""
-    if not args.adaptive_kl:
-        return gain
-    change = (args.adaptive_kl * remaining / max(kl, 1e-12)) ** 0.25
-    return min(max(gain * min(change, 1.5), 0.01), 10.0)
-
-
-# ---- 7. Train ------------------------------------------------------------------------------------
-
-
-def train(args: Args, make_envs: Callable[[int, int], Any] | None = None) -> dict[str, Any]:
-    """Train an agent, and return what summary.json holds. Bad input raises RunError.
-
-    `make_envs(num_envs, seed)` may supply Gymnasium vector environments in place of `env_id`.
-    """
-    if args.evaluate:
-        return evaluate_saved(args, make_envs)
-    with ExitStack() as cleanup:
-        run = Run(args, make_envs, cleanup)
-        args, agent, optimizer, rollout = run.args, run.agent, run.optimizer, run.rollout
-        # The same functions, compiled, with the agent, the rollout and the arguments filled in.
-        fast_act, fast_advantages, fast_learn = run.accelerate(act, estimate_advantages, learn)
-
-        for progress in run.iterations():
-            remaining = 1 - progress if args.anneal_lr else 1.0
-            optimizer.learning_rate.fill_(run.gain * remaining * (args.learning_rate or 0))
-            with run.collecting():
-                collect(rollout, run.envs, fast_act)  # play π, which from here on is π_old
-            fast_advantages()  # judge each action
-            metrics, ratio = update(rollout, run.order, fast_learn, args)  # move π, but not far
-            # Only now may the normalisers move: before the update, they would change the ratios.
-            agent.update_normalisers(rollout.obs, rollout.target, rollout.valid)
-            logged = run.log(metrics, ratio)
-            run.gain = steer(run.gain, logged["losses/approx_kl"], remaining, args)
-
-        summary = run.finish()
-    if run.signal:  # the work is saved, so Ctrl-C or SIGTERM may now take its usual course
-        signal.raise_signal(run.signal)
-    return summary
-
-
-# That is the whole algorithm. The rest feeds it, speeds it up and keeps its results.
-
-# ---- 8. Spaces: from any observation to a row, and from a sample to an action --------------------
+# ---- 9. Spaces: from any observation to a row, and from a sample to an action --------------------
 
 
 class RunError(ValueError):
@@ -539,15 +552,16 @@ def leaves(space: gym.Space, keys: list[Any]) -> list[tuple[list[Any], Any]]:
 
 
 def describe(env: Any, info: dict[str, Any]) -> Task:
-    space, place = env.single_observation_space, {("action_mask",): -1, ("privileged_state",): 1}
+    space = env.single_observation_space
     if "legal_action_mask" in info:
         mask = gym.spaces.MultiBinary(info["legal_action_mask"].shape[1:])
         space = gym.spaces.Dict(observation=space, action_mask=mask)
     fields, obs_size, actor_size = [], 0, 0
     # Legal moves go first in the row, and what only the critic may see goes last.
-    for keys, part in sorted(leaves(space, []), key=lambda leaf: place.get(tuple(leaf[0]), 0)):
-        one_hot = isinstance(part, gym.spaces.Discrete) and [part.start, part.start + part.n]
-        fields.append((keys, [int(end) for end in one_hot or []]))
+    order = {("action_mask",): -1, ("privileged_state",): 1}
+    for keys, part in sorted(leaves(space, []), key=lambda leaf: order.get(tuple(leaf[0]), 0)):
+        one_hot = isinstance(part, gym.spaces.Discrete)
+        fields.append((keys, [int(part.start), int(part.start + part.n)] if one_hot else []))
         obs_size += int(part.n) if one_hot else math.prod(part.shape)
         actor_size = actor_size if keys == ["privileged_state"] else obs_size
     pixels = isinstance(space, gym.spaces.Box) and space.dtype == np.uint8
@@ -569,7 +583,7 @@ def flatten(task: Task, observations: Any, device: torch.device) -> Tensor:
     return torch.cat(columns, 1) if len(columns) > 1 else columns[0]
 
 
-# ---- 9. Environments -----------------------------------------------------------------------------
+# ---- 10. Environments ----------------------------------------------------------------------------
 
 
 def join(parts: list[Any]) -> Any:
@@ -681,14 +695,15 @@ class Envs:
         zeros = partial(torch.zeros, device=self.device, pin_memory=pinned)
         self.obs = zeros(n, self.task.obs_size, dtype=self.task.obs_dtype)
         self.obs.copy_(flatten(self.task, self.raw, self.device))
+        # `filler`: the next step will be a reset. `over`: an episode that is scored just ended.
         self.terminated, self.valid, self.filler, self.over = zeros(4, n, dtype=torch.bool)
         self.reward = zeros(n)
-        self.episode = zeros(3, n, dtype=torch.float64)  # 1, return and length of each episode
+        self.episode = zeros(3, n, dtype=torch.float64)  # count (always 1), return, length
         self.finished = zeros(3, n, dtype=torch.float64)  # their sums over the episodes that ended
         self.episode[0] = 1
-        # Episodes of a fixed length would run in step, and a batch would show one phase of them.
+        # Episodes of one length would all start together, and a batch would see one moment of them.
         horizon = env.horizon if isinstance(env, Pools) else 0
-        self.cut_at = np.arange(n) % 16 * horizon // 16  # few phases, since each cut has its cost
+        self.cut_at = np.arange(n) % 16 * horizon // 16  # so end the first ones early, at 16 times
         self.final_value: Callable[[Any], Tensor] | None = None  # γV; set for training only
         self.steps, self.seconds = 0, 0.0
 
@@ -741,10 +756,10 @@ class Envs:
         if final is not None and self.final_value:
             value = self.final_value(self.with_mask(final, info | info.get("final_info", {})))
             self.reward += value.to(self.device).where(cut, 0)
-            self.terminated |= cut
+            self.terminated |= cut  # the next row is another episode's, so its V must not count
 
     def stagger(self, done: np.ndarray) -> None:
-        """Cut each first episode at its own step, by turning that step into a filler."""
+        """End first episodes at `cut_at`, as a time limit would: that step becomes a filler."""
         self.cut_at[done] = 0
         if len(rows := np.flatnonzero(self.cut_at == self.steps)):
             fresh = self.with_mask(*self.env.restart(rows))
@@ -752,7 +767,7 @@ class Envs:
             self.valid[rows], self.episode[1:, rows] = False, 0
 
 
-# ---- 10. Speed: cores, processes, compilation and graphs -----------------------------------------
+# ---- 11. Speed: cores, processes, compilation and graphs -----------------------------------------
 
 
 def cores() -> int:
@@ -786,7 +801,7 @@ def ranks() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
-def sum_over_ranks(x: Tensor) -> Tensor:
+def sum_over_processes(x: Tensor) -> Tensor:
     """Under torchrun, x summed over all the processes, in place. Otherwise x."""
     if dist.is_initialized():
         dist.all_reduce(x)
@@ -820,8 +835,13 @@ def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     if not args.compile:
         return function
     torch._dynamo.reset_code(function.__code__)  # or earlier runs would use up the recompile limit
-    # On a CPU, tanh is faster by way of exp, and C++ calls the kernels faster than Python does.
-    options: Any = {"cpp.use_decompose_tanh": True, "cpp_wrapper": pick_device(args).type == "cpu"}
+    cpu_options: Any = {
+        "cpp_wrapper": True,  # C++ calls the kernels faster than Python does
+        "cpp.use_decompose_tanh": True,  # tanh is faster by way of exp
+        "fallback_random": True,  # generated code would draw its noise one number at a time
+        "cpp.vec_isa_ok": True,  # trust the CPU's flags: probing them slows every start
+    }
+    options = cpu_options if pick_device(args).type == "cpu" else None
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
@@ -851,7 +871,7 @@ def warmed_up(function: Any, example: Tensor, args: Args, cleanup: ExitStack) ->
     return replay
 
 
-# ---- 11. Results: evaluation, video and checkpoints ----------------------------------------------
+# ---- 12. Results: evaluation, video and checkpoints ----------------------------------------------
 
 FORMAT = 1  # of checkpoint.pt
 CHECKPOINT_SECONDS = 180
@@ -920,6 +940,7 @@ def write_atomically(path: Path, data: bytes) -> None:
     """Whatever happens, `path` holds either all that it held before or all of `data`."""
     draft = path.with_suffix(".partial")
     with writing_to(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
             file.write(data)
             file.flush()
@@ -967,7 +988,7 @@ def evaluate_saved(args: Args, make_envs: Any) -> dict[str, Any]:
     return scores
 
 
-# ---- 12. The run: its state, its logs and its end ------------------------------------------------
+# ---- 13. The run: its state, its logs and its end ------------------------------------------------
 
 
 class Report:
@@ -1033,8 +1054,11 @@ class Run:
         self.started, self.cleanup, self.device = time.perf_counter(), cleanup, pick_device(args)
         enter_process(self.device, cleanup)
         self.rank, world = ranks()
+        # torchrun counts a restart only on the machine where a rank died.
+        restarts = torch.tensor(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
+        restarted = bool(sum_over_processes(restarts.to(self.device)))
         # Rank 0 decides, and all start from its checkpoint: a new run's is that of step 0.
-        plan: list[Any] = [prepare(args, make_envs) if self.rank == 0 else None]
+        plan: list[Any] = [prepare(args, make_envs, restarted) if self.rank == 0 else None]
         if world > 1:
             dist.broadcast_object_list(plan)
         args, self.saved = plan[0]
@@ -1045,7 +1069,8 @@ class Run:
         cleanup.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
         cudnn.deterministic = args.torch_deterministic
 
-        self.step, self.gain = self.saved["global_step"], self.saved["gain"]
+        self.step = self.saved["global_step"]
+        self.rate_factor = self.saved["gain"] if args.adaptive_kl else 1.0
         self.agent = restore_agent(self.saved).to(self.device)
         self.optimizer = Adam(self.agent).to(self.device)
         self.optimizer.load_state_dict(self.saved["optimizer"])
@@ -1089,7 +1114,8 @@ class Run:
             self.report.begin(self.step)
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                self.cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
+                previous = signal.signal(number, self.on_signal)
+                self.cleanup.callback(signal.signal, number, previous)
         while self.step < total and not self.stopping:
             fifth, self.iteration_start = 5 * self.step // total, time.perf_counter()
             yield self.step / total
@@ -1098,7 +1124,7 @@ class Run:
             if time.perf_counter() - saved_at > CHECKPOINT_SECONDS:
                 self.save()
                 saved_at = time.perf_counter()
-            if episodes and 5 * self.step // total > fifth:
+            if episodes and 5 * self.step // total > fifth:  # another 20% of the run is done
                 self.score(min(episodes, 10))
 
     def on_signal(self, number: int, frame: Any) -> None:
@@ -1135,7 +1161,7 @@ class Run:
         self.step += self.batch
         scalars = self.read_back(metrics)
         tally = torch.cat([self.envs.finished.sum(1).cpu(), torch.tensor([self.signal])])
-        episodes, returns, lengths, signals = sum_over_ranks(tally.to(self.device)).tolist()
+        episodes, returns, lengths, signals = sum_over_processes(tally.to(self.device)).tolist()
         self.envs.finished.zero_()
         self.stopping, now = signals > 0, time.perf_counter()
         if episodes:
@@ -1156,7 +1182,7 @@ class Run:
         state = {"agent": self.agent.state_dict(), "optimizer": self.optimizer.state_dict()}
         state = {part: {key: x.cpu() for key, x in xs.items()} for part, xs in state.items()}
         data = io.BytesIO()
-        torch.save(self.saved | state | {"global_step": self.step, "gain": self.gain}, data)
+        torch.save(self.saved | state | {"global_step": self.step, "gain": self.rate_factor}, data)
         with writing_to(self.folder):
             self.report.writer.flush()
         write_atomically(self.folder / "checkpoint.pt", data.getvalue())
@@ -1190,7 +1216,7 @@ class Run:
         return summary
 
 
-# ---- 13. Set-up: checking the arguments and choosing the rest ------------------------------------
+# ---- 14. Set-up: checking the arguments and choosing the rest ------------------------------------
 
 
 def plain(args: Args) -> dict[str, Any]:
@@ -1256,7 +1282,7 @@ def bytes_per_env(args: Args) -> float:
 
 
 def steps_for(envs: int, args: Args, task: Task) -> int:
-    """Fewer environments take more steps each, so that a batch keeps its size."""
+    """Fewer environments take more steps each, so that a batch keeps its size. 8 is the least."""
     return args.num_steps or max(8, defaults_for(task)["batch"] // envs)
 
 
@@ -1318,7 +1344,12 @@ def with_saved(args: Args, saved: dict[str, Any]) -> Args:
     changed = {
         name: value for name, value in now.items() if name in given or value != default[name]
     }
-    merged = Args(**saved["args"] | changed)
+    kept = dict(saved["args"])  # less what set-up derived from an argument that now changes
+    if "learning_rate" in changed:
+        del kept["adaptive_kl"]
+    if kept["algorithm"] == "actor_critic":
+        del kept["update_epochs"], kept["gae_lambda"]
+    merged = Args(**kept | changed)
     if list(merged.hidden_sizes) != saved["args"]["hidden_sizes"]:
         raise RunError("a saved network cannot change its shape: drop --hidden-sizes")
     if args.evaluate and "eval_episodes" not in changed:
@@ -1326,10 +1357,10 @@ def with_saved(args: Args, saved: dict[str, Any]) -> Args:
     return merged
 
 
-def prepare(args: Args, make_envs: Any) -> tuple[Args, dict[str, Any]]:
+def prepare(args: Args, make_envs: Any, restarted: bool = False) -> tuple[Args, dict[str, Any]]:
     """Check everything, and return the arguments to use and the checkpoint to start from."""
-    source, restarts = args.evaluate or args.resume, os.environ.get("TORCHELASTIC_RESTART_COUNT")
-    if int(restarts or 0) and args.run_dir and Path(args.run_dir, "checkpoint.pt").exists():
+    source = args.evaluate or args.resume
+    if restarted and args.run_dir and Path(args.run_dir, "checkpoint.pt").exists():
         source = args.run_dir
     saved = read_checkpoint(source) if source else {}
     if saved:
@@ -1342,8 +1373,9 @@ def prepare(args: Args, make_envs: Any) -> tuple[Args, dict[str, Any]]:
         task = Envs(env, 0, torch.device("cpu")).task
     if saved and repr(task._asdict()) != repr(saved["task"]):
         raise RunError(f"{source} has other observations or actions: keep its environment")
-    envs = envs_that_fit(args, task, 0 if make_envs else bytes_per_env(args))
-    args = choose_the_rest(args, task, envs, saved.get("global_step", 0))
+    if not args.evaluate:
+        envs = envs_that_fit(args, task, 0 if make_envs else bytes_per_env(args))
+        args = choose_the_rest(args, task, envs, saved.get("global_step", 0))
     if args.capture_video or not args.evaluate:
         check_folder(Path(str(args.run_dir)), source)
     saved = (saved or first_checkpoint(args, task, bool(make_envs))) | {"args": plain(args)}
@@ -1356,6 +1388,7 @@ def main() -> None:
     # glibc would hand each minibatch's temporaries back to the kernel, and fault them in again.
     ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
     ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+    gc.set_threshold(100_000)  # loading the compiler makes millions of objects, and little garbage
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     args = tyro.cli(Args)
     flags = [word.partition("=")[0] for word in sys.argv[1:] if word.startswith("--")]

@@ -74,7 +74,7 @@ def train(command: str, seed: int, runs: Path, free_cores: queue.Queue[int]) -> 
     curve = [
         part.mean(0).round(1).tolist() for part in np.array_split(points, min(25, len(points)))
     ]
-    kept = ["eval_return_mean", "eval_return_std", "eval_episodes", "global_step", "seconds"]
+    kept = ["eval_return_mean", "eval_return_std", "eval_episodes", "global_step"]
     return {key: summary[key] for key in kept} | {"curve": curve}
 
 

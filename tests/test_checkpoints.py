@@ -141,3 +141,31 @@ def test_a_policy_is_filmed(ppo, small):
     assert ppo.train(ppo.Args(evaluate="run", capture_video=True))["eval_episodes"] == 100
     with Image.open("run/video.gif") as video:
         assert video.n_frames > 1 and np.asarray(video.convert("L")).std() > 0
+
+
+@pytest.mark.parametrize("change", [{"learning_rate": 0.002}, {"adaptive_kl": 0}])
+def test_a_resume_that_ends_the_steering_forgets_its_factor(ppo, small, change):
+    ppo.train(small(ppo, learning_rate=0.002, adaptive_kl=10, anneal_lr=False, run_dir="run"))
+    assert checkpoint("run")["gain"] > 2
+    ppo.train(ppo.Args(resume="run", total_timesteps=768, **change))
+    assert curve("run", "charts/learning_rate")[4:] == pytest.approx([0.002, 0.002])
+
+
+def test_a_resume_with_another_algorithm_gets_its_epochs_back(ppo, small):
+    ppo.train(small(ppo, algorithm="actor_critic", run_dir="run"))
+    same = ppo.train(ppo.Args(resume="run"))["args"]
+    assert (same["update_epochs"], same["gae_lambda"]) == (1, 0)
+    other = ppo.train(ppo.Args(resume="run", algorithm="ppo"))["args"]
+    assert (other["update_epochs"], other["gae_lambda"]) == (ppo.Args().update_epochs, 0.95)
+
+
+def test_a_policy_is_scored_where_its_training_would_not_fit(ppo, small, monkeypatch):
+    ppo.train(small(ppo, run_dir="run"))
+    monkeypatch.setattr(ppo, "bytes_per_env", lambda args: 1e15)
+    assert ppo.train(ppo.Args(evaluate="run", eval_episodes=2))["eval_episodes"] == 2
+
+
+def test_a_film_goes_into_a_new_folder(ppo, small):
+    ppo.train(small(ppo, run_dir="run", env_kwargs={"max_episode_steps": 4}))
+    ppo.train(ppo.Args(evaluate="run", capture_video=True, run_dir="films/one"))
+    assert [path.name for path in Path("films/one").iterdir()] == ["video.gif"]

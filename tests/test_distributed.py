@@ -90,3 +90,16 @@ def test_a_restarted_job_goes_on_from_its_checkpoint(spawn, torchrun):
     assert [event.step for event in events("run").Scalars("charts/SPS")] == list(
         range(128, 12801, 128)
     )
+
+
+def test_a_restart_that_only_another_node_counted_goes_on(small, spawn, torchrun, monkeypatch):
+    ppo_discrete.train(small(ppo_discrete, run_dir="run"))
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": torchrun[-1].split("=")[1], "WORLD_SIZE": "2"}
+    flags, nodes = [*SMALL, "--total-timesteps=640", "--eval-episodes=0", "--run-dir=run"], []
+    for rank in "01":
+        for name, value in (job | {"RANK": rank, "TORCHELASTIC_RESTART_COUNT": rank}).items():
+            monkeypatch.setenv(name, value)
+        nodes.append(spawn(ppo_discrete.__file__, *flags))
+    output = "".join(node.communicate(timeout=120)[0] for node in nodes)
+    assert [node.returncode for node in nodes] == [0, 0], output
+    assert "step 640," in output and "step 128," not in output
