@@ -73,7 +73,7 @@ class Args:
     hidden_sizes: tuple[int, ...] = (128, 64)  # layer widths of the actor and of the critic
 
     algorithm: Literal["actor_critic", "importance_sampling", "ppo"] = "ppo"  # the objective
-    gamma: float = 0.99  # γ, the discount
+    gamma: float = 0.99  # γ, the discount; unless given, 0.99 for images
     gae_lambda: float = 0.95  # λ: 0 trusts the critic, 1 the rewards that followed
     norm_adv: bool = True  # scale each batch's advantages to mean 0 and deviation 1
     clip_coef: float = 0.2  # ε, how far from 1 it pays to move a ratio
@@ -102,7 +102,7 @@ class Args:
 
     def __new__(cls, **given: Any) -> Args:
         args = super().__new__(cls)
-        vars(args)["_given"] = set(given)  # on a resume these win, even if equal to the default
+        vars(args)["_given"] = set(given)  # these count as chosen, even if equal to the default
         return args
 
 
@@ -1208,6 +1208,12 @@ def plain(args: Args) -> dict[str, Any]:
     return json.loads(json.dumps(values, default=str))
 
 
+def chosen(args: Args) -> dict[str, Any]:
+    """The arguments that the user named, or changed afterwards."""
+    default, given, now = vars(Args()), vars(args)["_given"], dataclasses.asdict(args)
+    return {name: value for name, value in now.items() if name in given or value != default[name]}
+
+
 def defaults_for(task: Task) -> dict[str, Any]:
     return IMAGE_DEFAULTS if task.image else VECTOR_DEFAULTS
 
@@ -1306,6 +1312,8 @@ def choose_the_rest(args: Args, task: Task, envs: int, done: int) -> Args:
         args.adaptive_kl = defaults["kl"] if args.learning_rate is None else 0.0
     if args.learning_rate is None:
         args.learning_rate = defaults["rate"]
+    if task.image and "gamma" not in chosen(args):
+        args.gamma = 0.99
     if args.algorithm == "actor_critic":  # each sample is used once, and A is the one-step δ
         args.update_epochs, args.gae_lambda = 1, 0.0
     name = f"{args.env_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
@@ -1322,11 +1330,8 @@ def first_checkpoint(args: Args, task: Task, own_envs: bool) -> dict[str, Any]:
 
 
 def with_saved(args: Args, saved: dict[str, Any]) -> Args:
-    """The saved arguments, overridden by those given now."""
-    default, given, now = vars(Args()), vars(args)["_given"], dataclasses.asdict(args)
-    changed = {
-        name: value for name, value in now.items() if name in given or value != default[name]
-    }
+    """The saved arguments, overridden by those chosen now."""
+    changed = chosen(args)
     kept = dict(saved["args"])  # less what set-up derived from an argument that now changes
     if "learning_rate" in changed:
         del kept["adaptive_kl"]

@@ -3,6 +3,7 @@
     python benchmarks/scores.py
     python benchmarks/scores.py --tasks Hopper-v4 --seeds 1
     python benchmarks/scores.py --defaults          # without any task's own flags
+    python benchmarks/scores.py --flags='--num-envs 8'
 
 Each run gets one core. Stop it at any time: the same command goes on from there.
 """
@@ -37,8 +38,9 @@ RECIPES = {
     "Pendulum-v1": Recipe(-155, 3e6),
     "MountainCarContinuous-v0": Recipe(90, 2e6, "--no-norm-adv --ent-coef 0.1 --gamma 0.999"),
     "HalfCheetah-v4": Recipe(8000, 5e6),
-    "Hopper-v4": Recipe(3400, 5e6),
-    "Walker2d-v4": Recipe(5500, 10e6),
+    "Hopper-v4": Recipe(3400, 3e6),
+    "Walker2d-v4": Recipe(5500, 6e6),
+    "Pong-v5": Recipe(-15, 9e5, "--eval-episodes 10"),  # only a start, and run only when named
 }
 
 
@@ -46,10 +48,11 @@ RECIPES = {
 class Options:
     """Train and score the benchmark tasks."""
 
-    tasks: tuple[str, ...] = tuple(RECIPES)
+    tasks: tuple[str, ...] = tuple(task for task in RECIPES if task != "Pong-v5")
     seeds: tuple[int, ...] = (1, 2, 3)
     defaults: bool = False  # leave out each task's own flags
     eager: bool = False  # train without compiling, in float32
+    flags: str = ""  # added to every command
     out: Path = Path("runs/scores.json")  # results already in it are kept; the plot goes beside it
     runs: Path = Path("runs/scores")  # where the run folders go
 
@@ -121,6 +124,7 @@ def main(options: Options) -> None:
         for task in options.tasks:
             command = command_for(task, options.defaults)
             command += " --no-compile --no-bf16" if options.eager else ""
+            command = f"{command} {options.flags}".strip()
             if str(seed) not in results["tasks"].get(task, {}).get(command, {}):
                 job = threads.submit(train, command, seed, options.runs, free_cores)
                 jobs[job] = task, command, str(seed)

@@ -102,3 +102,9 @@ def test_a_terminal_gets_a_progress_bar():
             shown += chunk
     assert process.wait() == 0
     assert all(part in shown.decode() for part in ["\r", "100%", "left", "steps/s", "return -"])
+
+
+@pytest.mark.parametrize(("given", "used"), [({}, 0.99), ({"gamma": 0.997}, 0.997)])
+def test_images_have_their_own_discount_unless_one_is_given(ppo, start, given, used):
+    pixels = "Pong-v5" if ppo is ppo_discrete else "CarRacing-v3"
+    assert start(ppo, env_id=pixels, num_envs=1, **given).args.gamma == used
