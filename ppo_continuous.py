@@ -366,10 +366,11 @@ def update(
 
 def steer(factor: float, kl: float, remaining: float, args: Args) -> float:
     """The learning rate's next factor: larger while the policy moves less than was asked."""
-    if not args.adaptive_kl:
+    if not (args.adaptive_kl and args.learning_rate):
         return factor
     change = (args.adaptive_kl * remaining / max(kl, 1e-12)) ** 0.25
-    return min(max(factor * min(change, 1.5), 0.01), 10.0)
+    ceiling = min(max(0.01 / args.learning_rate, 1), 10)  # rates above 0.01 unlearn a solved task
+    return min(max(factor * min(change, 1.5), 0.01), ceiling)
 
 
 # ---- 7. Train ------------------------------------------------------------------------------------

@@ -64,6 +64,14 @@ def test_the_kl_steers_the_rate(ppo, small, goal, direction):
     assert direction * (second - first) > 1e-4
 
 
+@pytest.mark.parametrize(("rate", "highest"), [(1e-4, 1e-3), (3e-3, 0.01), (0.02, 0.02)])
+def test_the_steered_rate_has_a_ceiling(ppo, rate, highest):
+    factor, args = 1.0, ppo.Args(learning_rate=rate, adaptive_kl=0.02)
+    for _ in range(20):
+        factor = ppo.steer(factor, 0.0, 1.0, args)
+    assert rate * factor == pytest.approx(highest)
+
+
 def test_a_clipped_value_gains_nothing_beyond_the_range(ppo, start):
     run = start(ppo, toys(ppo), clip_vloss=True)
     fill(run, ppo, *steps(run, ppo)[:2])
