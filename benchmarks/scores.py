@@ -34,11 +34,11 @@ RECIPES = {
     "CartPole-v1": Recipe(495, 3e6),
     "Acrobot-v1": Recipe(-72, 4e6),
     "MountainCar-v0": Recipe(-102, 5e6),
-    "LunarLander-v3": Recipe(280, 4e6),
-    "Pendulum-v1": Recipe(-155, 3e6),
+    "LunarLander-v3": Recipe(280, 4e6, "--ent-coef 0.003"),
+    "Pendulum-v1": Recipe(-155, 3e6, "--learning-rate 3e-3"),
     "MountainCarContinuous-v0": Recipe(90, 2e6, "--no-norm-adv --ent-coef 0.1 --gamma 0.999"),
     "HalfCheetah-v4": Recipe(8000, 5e6),
-    "Hopper-v4": Recipe(3400, 3e6),
+    "Hopper-v4": Recipe(3400, 4e6, "--num-steps 32 --gamma 0.995"),
     "Walker2d-v4": Recipe(5500, 6e6),
     "Pong-v5": Recipe(-15, 9e5, "--eval-episodes 10"),  # only a start, and run only when named
 }
