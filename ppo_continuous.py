@@ -755,8 +755,7 @@ class Envs:
 
 
 def cores() -> int:
-    """This process's share of the machine."""
-    return max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return len(os.sched_getaffinity(0))
 
 
 @contextmanager
@@ -771,7 +770,7 @@ def torch_threads(count: int) -> Iterator[None]:
 
 @contextmanager
 def polite_threads() -> Iterator[None]:
-    """Threads started in here do not, on waking, take the core of the one that feeds the pools."""
+    """Threads started in here do not, on waking, take the core of the one that woke them."""
     before = os.sched_getscheduler(0), os.sched_getparam(0)
     with ExitStack() as restore:
         with suppress(OSError):  # some sandboxes forbid it
@@ -804,12 +803,18 @@ def enter_process(device: torch.device, cleanup: ExitStack) -> None:
     cleanup.enter_context(torch.random.fork_rng(devices=gpus))
     if gpus:
         cleanup.enter_context(torch.cuda.device(device))
+    if (neighbours := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > 1:  # a share of the cores each
+        every = sorted(os.sched_getaffinity(0))
+        first = int(os.environ.get("LOCAL_RANK", 0)) * len(every) // neighbours
+        os.sched_setaffinity(0, every[first : first + max(1, len(every) // neighbours)])
+        cleanup.callback(os.sched_setaffinity, 0, every)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         store, rank, world = next(dist.rendezvous("env://"))
         # After a restart the store still holds the dead ranks' addresses, so use new keys.
         store = dist.PrefixStore(f"start {store.add(f'starts of rank {rank}', 1)}", store)
         backend = "nccl" if gpus else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=world)
+        with polite_threads():
+            dist.init_process_group(backend, store=store, rank=rank, world_size=world)
         cleanup.callback(dist.destroy_process_group)
         threads = cores()  # torchrun would leave each rank one thread
     cleanup.enter_context(torch_threads(min(cores(), threads)))

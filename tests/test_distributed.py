@@ -1,5 +1,6 @@
 """Real processes under torchrun, on Gloo over the loopback address."""
 
+import contextlib
 import json
 import os
 import signal
@@ -103,3 +104,16 @@ def test_a_restart_that_only_another_node_counted_goes_on(small, spawn, torchrun
     output = "".join(node.communicate(timeout=120)[0] for node in nodes)
     assert [node.returncode for node in nodes] == [0, 0], output
     assert "step 640," in output and "step 128," not in output
+
+
+def test_ranks_take_separate_cores_and_give_them_back(ppo, monkeypatch):
+    every, shares = os.sched_getaffinity(0), []
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("LOCAL_RANK", rank)
+        with contextlib.ExitStack() as cleanup:
+            ppo.enter_process(torch.device("cpu"), cleanup)
+            shares.append(os.sched_getaffinity(0))
+        assert os.sched_getaffinity(0) == every
+    assert [len(share) for share in shares] == [max(1, len(every) // 2)] * 2
+    assert len(every) == 1 or not shares[0] & shares[1]
