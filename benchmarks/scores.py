@@ -35,7 +35,7 @@ RECIPES = {
     "Acrobot-v1": Recipe(-72, 4e6),
     "MountainCar-v0": Recipe(-102, 5e6),
     "LunarLander-v3": Recipe(280, 4e6, "--ent-coef 0.003"),
-    "Pendulum-v1": Recipe(-155, 3e6, "--learning-rate 3e-3"),
+    "Pendulum-v1": Recipe(-155, 3e6, "--gamma 0.97"),
     "MountainCarContinuous-v0": Recipe(90, 2e6, "--no-norm-adv --ent-coef 0.1 --gamma 0.999"),
     "HalfCheetah-v4": Recipe(8000, 5e6),
     "Hopper-v4": Recipe(3400, 4e6, "--num-steps 32 --gamma 0.995"),
@@ -98,7 +98,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     for place, task in enumerate(tasks, 1):
         axes = figure.add_subplot(rows, columns, place)
         for command, seeds in results["tasks"][task].items():
-            colour = "#1f6fd0" if command == command_for(task, defaults=True) else "#e07b00"
+            colour = "#1f6fd0" if command.count("--") == 2 else "#e07b00"  # the task and its steps
             for result in seeds.values():
                 steps, returns = np.array(result["curve"]).T
                 axes.plot(steps / 1e6, returns, color=colour, linewidth=1)
