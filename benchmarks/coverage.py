@@ -44,7 +44,7 @@ def attempt(task: str) -> str:
             return "trains"
         except ppo.RunError as error:
             if "use ppo_continuous.py" not in str(error):
-                return f"refused: {error}"
+                return f"refused: {error}".replace(sys.prefix, "…")
     raise AssertionError("each script names the other")
 
 

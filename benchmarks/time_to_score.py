@@ -19,8 +19,8 @@ from typing import Any
 from common import load, machine, run, save, script_for
 
 GOALS = {"LunarLander-v3": 200, "Pendulum-v1": -200, "HalfCheetah-v4": 3000}
-OURS = {  # the defaults, with a budget that suits the goal
-    "LunarLander-v3": "--total-timesteps 1.5e6",
+OURS = {  # a budget that suits the goal
+    "LunarLander-v3": "--total-timesteps 1.5e6 --ent-coef 0.003",
     "Pendulum-v1": "--total-timesteps 1.5e6",
     "HalfCheetah-v4": "--total-timesteps 2e6",
 }
