@@ -73,10 +73,9 @@ def train(command: str, seed: int, runs: Path, free_cores: queue.Queue[int]) -> 
     finally:
         free_cores.put(core)
     summary, log = json.loads((folder / "summary.json").read_text()), scalars(folder)
-    points = np.array([(event.step, event.value) for event in log["charts/episodic_return"]])
-    curve = [
-        part.mean(0).round(1).tolist() for part in np.array_split(points, min(25, len(points)))
-    ]
+    events = log.get("charts/episodic_return", [])  # a short run of many environments has none
+    points = np.array([(event.step, event.value) for event in events])
+    curve = [part.mean(0).round(1).tolist() for part in np.array_split(points, 25) if len(part)]
     kept = ["eval_return_mean", "eval_return_std", "eval_episodes", "global_step"]
     return {key: summary[key] for key in kept} | {"curve": curve}
 
@@ -100,7 +99,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
         for command, seeds in results["tasks"][task].items():
             colour = "#1f6fd0" if command.count("--") == 2 else "#e07b00"  # the task and its steps
             for result in seeds.values():
-                steps, returns = np.array(result["curve"]).T
+                steps, returns = np.reshape(result["curve"], (-1, 2)).T
                 axes.plot(steps / 1e6, returns, color=colour, linewidth=1)
                 axes.plot(
                     result["global_step"] / 1e6, result["eval_return_mean"], "o", color=colour
