@@ -26,6 +26,10 @@ def play(agent: Any, env: gym.Env, seed: int) -> float:
 def main(
     folders: list[Path], /, episodes: int = 30, out: Path = Path("runs/in_gymnasium.json")
 ) -> None:
+    if unfinished := [folder for folder in folders if not (folder / "summary.json").exists()]:
+        raise SystemExit(
+            f"error: {unfinished[0]} has no summary.json: name a finished run's folder"
+        )
     scores = []
     for folder in folders:
         summary = json.loads((folder / "summary.json").read_text())
