@@ -37,7 +37,9 @@ RECIPES = {
     "LunarLander-v3": Recipe(280, 4e6, "--ent-coef 0.003"),
     "Pendulum-v1": Recipe(-155, 3e6, "--gamma 0.97"),
     "MountainCarContinuous-v0": Recipe(90, 2e6, "--no-norm-adv --ent-coef 0.1 --gamma 0.999"),
-    "HalfCheetah-v4": Recipe(8000, 5e6),
+    "HalfCheetah-v4": Recipe(
+        8000, 5e6, "--gamma 0.98 --gae-lambda 0.9 --ent-coef 0.01 --adaptive-kl 0.05"
+    ),
     "Hopper-v4": Recipe(3400, 4e6, "--num-steps 32 --gamma 0.995"),
     "Walker2d-v4": Recipe(5500, 10e6),
     "Pong-v5": Recipe(-15, 9e5, "--eval-episodes 10"),  # only a start, and run only when named
