@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from helpers import ROOT, python
+from helpers import ROOT, SMALL, python
 
 BENCHMARKS = ROOT / "benchmarks"
 
@@ -23,3 +23,12 @@ def test_coverage_tells_training_from_refusal():
     python(BENCHMARKS / "coverage.py", "--only", "pgx", "--all", "--out", "coverage.json")
     outcomes = json.loads(Path("coverage.json").read_text())["families"]["pgx"]
     assert outcomes["Play2048-v1"] == "trains" and "several players" in outcomes["Chess-v1"]
+
+
+def test_a_run_is_scored_in_gymnasium_and_an_unfinished_one_is_named():
+    python(ROOT / "ppo_discrete.py", *SMALL, "--total-timesteps", "128", "--run-dir", "run")
+    refused = python(BENCHMARKS / "in_gymnasium.py", "run", "unfinished", check=False)
+    assert refused.returncode == 1 and refused.stderr.startswith("error: unfinished has no")
+    python(BENCHMARKS / "in_gymnasium.py", "run", "--episodes", "2", "--out", "gymnasium.json")
+    (score,) = json.loads(Path("gymnasium.json").read_text())["scores"]
+    assert score["run"] == "run" and 8 <= score["gymnasium"] <= 500
