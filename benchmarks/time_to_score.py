@@ -21,8 +21,8 @@ from common import load, machine, run, save, script_for
 GOALS = {"LunarLander-v3": 200, "Pendulum-v1": -200, "HalfCheetah-v4": 3000}
 OURS = {  # a budget that suits the goal
     "LunarLander-v3": "--total-timesteps 1.5e6 --ent-coef 0.003",
-    "Pendulum-v1": "--total-timesteps 1.5e6",
-    "HalfCheetah-v4": "--total-timesteps 2e6",
+    "Pendulum-v1": "--total-timesteps 1.5e6 --gamma 0.97",
+    "HalfCheetah-v4": "--total-timesteps 2e6 --gamma 0.98 --gae-lambda 0.9",
 }
 # From hyperparams/ppo.yml of DLR-RM/rl-baselines3-zoo: environments, normalised, the rest.
 ZOO: dict[str, tuple[int, bool, dict[str, Any]]] = {
