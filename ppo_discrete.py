@@ -109,6 +109,7 @@ class Args:
 # What the arguments left at None become. Sizes count rows: one step of one environment each.
 VECTOR_DEFAULTS = {"envs": 1024, "batch": 8192, "minibatch": 1024, "rate": 3e-3, "kl": 0.02}
 IMAGE_DEFAULTS = {"envs": 64, "batch": 2048, "minibatch": 256, "rate": 5e-4, "kl": 0.0}
+HIGHEST_RATE = 0.01  # steering stops here: at higher rates one update can wreck a solved task
 ACTIVATION = nn.Tanh
 
 # ---- 2. The agent --------------------------------------------------------------------------------
@@ -371,7 +372,7 @@ def steer(factor: float, kl: float, remaining: float, args: Args) -> float:
     if not (args.adaptive_kl and args.learning_rate):
         return factor
     change = (args.adaptive_kl * remaining / max(kl, 1e-12)) ** 0.25
-    ceiling = min(max(0.01 / args.learning_rate, 1), 10)  # rates above 0.01 unlearn a solved task
+    ceiling = min(max(HIGHEST_RATE / args.learning_rate, 1), 10)
     return min(max(factor * min(change, 1.5), 0.01), ceiling)
 
 

@@ -35,7 +35,7 @@ RECIPES = {
     "Acrobot-v1": Recipe(-72, 4e6),
     "MountainCar-v0": Recipe(-102, 5e6),
     "LunarLander-v3": Recipe(280, 4e6, "--ent-coef 0.003"),
-    "Pendulum-v1": Recipe(-155, 3e6, "--gamma 0.97"),
+    "Pendulum-v1": Recipe(-155, 3e6),
     "MountainCarContinuous-v0": Recipe(90, 2e6, "--no-norm-adv --ent-coef 0.1 --gamma 0.999"),
     "HalfCheetah-v4": Recipe(
         8000, 5e6, "--gamma 0.98 --gae-lambda 0.9 --ent-coef 0.01 --adaptive-kl 0.05"

@@ -143,12 +143,12 @@ def test_a_policy_is_filmed(ppo, small):
         assert video.n_frames > 1 and np.asarray(video.convert("L")).std() > 0
 
 
-@pytest.mark.parametrize("change", [{"learning_rate": 0.002}, {"adaptive_kl": 0}])
+@pytest.mark.parametrize("change", [{"learning_rate": 0.001}, {"adaptive_kl": 0}])
 def test_a_resume_that_ends_the_steering_forgets_its_factor(ppo, small, change):
-    ppo.train(small(ppo, learning_rate=0.002, adaptive_kl=10, anneal_lr=False, run_dir="run"))
+    ppo.train(small(ppo, learning_rate=0.001, adaptive_kl=10, anneal_lr=False, run_dir="run"))
     assert checkpoint("run")["gain"] > 2
     ppo.train(ppo.Args(resume="run", total_timesteps=768, **change))
-    assert curve("run", "charts/learning_rate")[4:] == pytest.approx([0.002, 0.002])
+    assert curve("run", "charts/learning_rate")[4:] == pytest.approx([0.001, 0.001])
 
 
 def test_a_resume_with_another_algorithm_gets_its_epochs_back(ppo, small):

@@ -9,7 +9,8 @@ from helpers import ROOT, python
 import ppo_continuous
 import ppo_discrete
 
-DIFFERENT = {"SCRIPT", "VECTOR_DEFAULTS", "ACTIVATION", "Policy", "Actions", "describe_actions"}
+DIFFERENT = {"SCRIPT", "VECTOR_DEFAULTS", "HIGHEST_RATE", "ACTIVATION"}
+DIFFERENT |= {"Policy", "Actions", "describe_actions"}
 
 
 def shared_lines(module):

@@ -64,8 +64,11 @@ def test_the_kl_steers_the_rate(ppo, small, goal, direction):
     assert direction * (second - first) > 1e-4
 
 
-@pytest.mark.parametrize(("rate", "highest"), [(1e-4, 1e-3), (3e-3, 0.01), (0.02, 0.02)])
-def test_the_steered_rate_has_a_ceiling(ppo, rate, highest):
+@pytest.mark.parametrize(
+    ("rate", "discrete", "continuous"), [(1e-4, 1e-3, 1e-3), (2e-3, 0.01, 3e-3), (0.02, 0.02, 0.02)]
+)
+def test_the_steered_rate_has_a_ceiling(ppo, rate, discrete, continuous):
+    highest = discrete if ppo.SCRIPT == "ppo_discrete" else continuous
     factor, args = 1.0, ppo.Args(learning_rate=rate, adaptive_kl=0.02)
     for _ in range(20):
         factor = ppo.steer(factor, 0.0, 1.0, args)
