@@ -41,7 +41,7 @@ RECIPES = {
         8000, 5e6, "--gamma 0.98 --gae-lambda 0.9 --ent-coef 0.01 --adaptive-kl 0.05"
     ),
     "Hopper-v4": Recipe(3400, 4e6, "--num-steps 32 --gamma 0.995"),
-    "Walker2d-v4": Recipe(5500, 10e6),
+    "Walker2d-v4": Recipe(5500, 10e6, "--ent-coef 0.01 --adaptive-kl 0.05"),
     "Pong-v5": Recipe(-15, 9e5, "--eval-episodes 10"),  # only a start, and run only when named
 }
 
