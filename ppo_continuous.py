@@ -1309,7 +1309,8 @@ def choose_the_rest(args: Args, task: Task, envs: int, done: int) -> Args:
     """The arguments as they will be used, with nothing left at None that needs a value."""
     args, defaults, steps = copy.copy(args), defaults_for(task), steps_for(envs, args, task)
     args.num_envs, args.num_steps, batch = envs, steps, envs * steps
-    args.num_minibatches = args.num_minibatches or math.ceil(batch / defaults["minibatch"])
+    # Past 32, minibatches grow instead: hundreds of steps on one batch can undo a learnt policy.
+    args.num_minibatches = args.num_minibatches or min(math.ceil(batch / defaults["minibatch"]), 32)
     if args.num_minibatches > batch:
         raise RunError(f"a batch has {batch} samples: --num-minibatches must be at most that")
     if envs < ranks()[1]:
