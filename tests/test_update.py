@@ -50,6 +50,13 @@ def test_how_many_epochs_an_update_takes(ppo, small, changes, epochs):
     assert checkpoint("run")["optimizer"]["steps"] == 4 * epochs * 2
 
 
+@pytest.mark.parametrize(
+    ("steps", "chosen", "used"), [(128, None, 2), (8192, None, 32), (8, 64, 64)]
+)
+def test_a_large_batch_gets_larger_minibatches_not_more(ppo, start, steps, chosen, used):
+    assert len(start(ppo, num_steps=steps, num_minibatches=chosen).order) == used
+
+
 def test_a_chosen_rate_anneals_linearly_or_stays(ppo, small):
     ppo.train(small(ppo, learning_rate=0.004, run_dir="down"))
     ppo.train(small(ppo, learning_rate=0.004, anneal_lr=False, run_dir="flat"))
