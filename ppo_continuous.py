@@ -4,9 +4,10 @@
     python ppo_continuous.py --env-id HalfCheetah-v4    # any task with a Box of actions
     python ppo_continuous.py --algorithm actor_critic   # a method that PPO improves on
 
-The actor π(a|s) picks action a in state s, and the critic V(s) predicts the discounted reward to
-come. PPO plays a batch of steps, then makes the actions that beat V likelier, while it keeps π near
-the π_old that played. The KL divergence measures how near.
+The actor, or policy, π(a|s) picks action a in state s. The critic V(s) predicts the discounted
+reward to come. PPO plays a batch of steps, the rollout, and finds each action's advantage: by how
+much it beat V. It then makes the better actions likelier, while it keeps π near the π_old that
+played. The ratio π/π_old, for one action, and the KL divergence, for all, measure how near.
 
 The algorithm: 1 arguments, 2 agent, 3 rollout, 4 advantages, 5 loss, 6 update, 7 train.
 The machinery: 8 standard parts, 9 spaces, 10 environments, 11 speed, 12 results, 13 run, 14 set-up.
@@ -73,17 +74,17 @@ class Args:
     hidden_sizes: tuple[int, ...] = (128, 64)  # layer widths of the actor and of the critic
 
     algorithm: Literal["actor_critic", "importance_sampling", "ppo"] = "ppo"  # the objective
-    gamma: float = 0.99  # γ, the discount; unless given, 0.99 for images
-    gae_lambda: float = 0.95  # λ: 0 trusts the critic, 1 the rewards that followed
+    gamma: float = 0.99  # γ, the discount of a reward one step later; images default to 0.99
+    gae_lambda: float = 0.95  # λ, in advantages: 0 trusts the critic, 1 the rewards that followed
     norm_adv: bool = True  # scale each batch's advantages to mean 0 and deviation 1
-    clip_coef: float = 0.2  # ε, how far from 1 it pays to move a ratio
+    clip_coef: float = 0.2  # ε: moving the ratio π/π_old beyond 1 ± ε earns nothing
     clip_vloss: bool = False  # clip the change of the normalised value at ε too
-    ent_coef: float = 0.005  # weight of the entropy bonus
+    ent_coef: float = 0.005  # weight of the bonus for keeping π random: its entropy
     vf_coef: float = 0.5  # weight of the value loss
 
     learning_rate: float | None = None  # Adam's step size at the start
-    anneal_lr: bool = True  # lower the rate, and the KL it is steered to, linearly to 0
-    adaptive_kl: float | None = None  # steer the rate toward this KL an update; 0 is off
+    anneal_lr: bool = True  # lower the learning rate and adaptive_kl linearly to 0
+    adaptive_kl: float | None = None  # steer the rate to reach this KL in each update; 0 is off
     target_kl: float | None = None  # end an update after the epoch whose KL exceeds this
     max_grad_norm: float = 1.0  # longer gradients are shortened to this
 
@@ -155,7 +156,7 @@ class Networks(nn.Module):
         self.actions = Actions(**task.actions)  # makes a Policy of the actor's outputs
         if task.image:  # convolutions are costly, so the two share them
             self.encoder, width = NatureCNN(task.image), 512
-        else:
+        else:  # a Normaliser standardises by a running mean and deviation; `undo` reverses it
             self.obs_norm, width = Normaliser(task.obs_size), hidden_sizes[-1]
             self.actor = mlp(task.actor_size, *hidden_sizes)  # some tasks show the critic more
             self.critic = mlp(task.obs_size, *hidden_sizes)
@@ -209,11 +210,14 @@ class Agent(nn.Module):
 class Rollout(NamedTuple):
     """A batch of experience. Each tensor is (steps + 1, envs, ...) and is allocated once.
 
-    An environment spends a step on its reset. That filler row, and the rollout's last row, are not
-    `valid`: they only supply V(s') to the row before. Across the end of an episode:
+    After an episode, an environment spends a step on its reset. That filler row holds the final
+    observation. It and the rollout's last row are not `valid`: they only give V(s'), the value of
+    the next state, to the row before. For an episode of two steps:
 
-        obs      s0   s1   final   s0 of the next episode
-        valid    1    1    0       1
+        obs                              s0   s1   final   s0 of the next episode
+        valid                            1    1    0       1
+        terminated, if the task ended    0    1    0       0     so s1 ignores V(final)
+        terminated, at a time limit      0    0    0       0     so s1 counts on V(final)
     """
 
     obs: Tensor  # s
@@ -260,10 +264,10 @@ def estimate_advantages(rollout: Rollout, args: Args) -> None:
     """Generalised advantage estimation: A[t] = δ[t] + γλ·A[t+1], with δ = r + γV(s') − V(s)."""
     # A time limit ends the episode but not the task, so only a real termination drops V(s').
     discount = args.gamma * ~rollout.terminated
-    delta = rollout.reward + discount * later(rollout.value, 1) - rollout.value
+    delta = rollout.reward + discount * later(rollout.value, 1) - rollout.value  # a step's surprise
     # A filler row has A = 0 and passes nothing on, which stops the sum at every episode's end.
     advantage = delta.where(rollout.valid, 0)
-    carry = args.gae_lambda * discount * rollout.valid
+    carry = args.gae_lambda * discount * rollout.valid  # the share of A[t+1] in A[t]
     # This equals a loop backward over t of A[t] += carry[t]·A[t+1], which would compile slowly.
     # After each pass, every A[t] holds the first `span` terms of its sum, twice as many as before.
     span = 1
@@ -278,6 +282,7 @@ def estimate_advantages(rollout: Rollout, args: Args) -> None:
 
 
 def valid_mean(x: Tensor, valid: Tensor) -> Tensor:
+    """The mean of the valid rows. Without torchrun, `sum_over_processes` changes nothing."""
     total, count = sum_over_processes(torch.stack([x.where(valid, 0).sum(), valid.sum().float()]))
     return total / count.clamp(min=1)
 
@@ -288,8 +293,8 @@ def valid_mean(x: Tensor, valid: Tensor) -> Tensor:
 def objective(log_prob: Tensor, ratio: Tensor, advantage: Tensor, args: Args) -> Tensor:
     """What the actor ascends, for each sample: three methods, each the cure for the one before."""
     if args.algorithm == "actor_critic":
-        # The policy gradient, ∇log π·A. It holds only for samples of π itself, so set-up forces
-        # one epoch, and each sample is used once.
+        # Raising log π·A makes actions with A > 0 likelier, and the others rarer. It is right only
+        # for samples of π itself, so set-up forces one epoch, and each sample is used once.
         return log_prob * advantage
     if args.algorithm == "importance_sampling":
         # The ratio ω = π/π_old corrects for samples of an older policy, so they can be reused.
@@ -307,7 +312,7 @@ METRICS = ["policy_loss", "value_loss", "entropy", "old_approx_kl", "approx_kl",
 def loss(
     weights: dict[str, Tensor], agent: Agent, batch: Rollout, args: Args
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """The loss of these weights and the METRICS, summed over the valid rows, and the ratios."""
+    """Returns loss, (METRICS, ratios). The loss and METRICS are sums over the valid rows."""
     policy, value = torch.func.functional_call(agent.networks, weights, (batch.obs, args.bf16))
     log_prob = policy.log_prob(batch.action)
     log_ratio = (log_prob - batch.log_prob).where(batch.valid, 0)
@@ -353,7 +358,8 @@ def update(
 ) -> tuple[Tensor, Tensor]:
     """Learn from the rollout. Returns the last epoch's METRICS and the last minibatch's ratios."""
     for _ in range(args.update_epochs):
-        # Shuffle rows into `order`, (minibatches, rows). Surplus places point to an invalid row.
+        # Shuffle the rows into `order`, (minibatches, rows). If it has places to spare, the clamp
+        # points them at the rollout's last step, which is never valid.
         torch.randperm(order.numel(), out=order.view(-1)).clamp_(max=rollout.valid[:-1].numel())
         totals = rollout.reward.new_zeros(1 + len(METRICS))
         for rows in order:
@@ -1187,8 +1193,8 @@ class Run:
         """Save, evaluate and summarise. Only rank 0 does; the others return no scores."""
         args, steps = self.args, self.step - self.saved["global_step"]
         summary = {"global_step": self.step, "steps_per_second": steps / (self.busy_seconds or 1)}
-        summary |= {"eval_return_mean": None, "eval_return_std": None, "eval_episodes": 0}
-        summary |= {"device": self.device.type, "args": plain(args)}
+        summary |= dict.fromkeys(["eval_return_mean", "eval_return_std", "eval_length_mean"])
+        summary |= {"eval_episodes": 0, "device": self.device.type, "args": plain(args)}
         if self.rank > 0:
             return summary
         self.report.bar.close()

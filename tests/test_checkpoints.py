@@ -136,6 +136,19 @@ def test_train_leaves_the_process_as_it_found_it(ppo, small):
     assert state() == before and args.num_minibatches is None
 
 
+@pytest.mark.parametrize("asked", [False, True])
+def test_cudnn_is_as_deterministic_as_was_asked(ppo, start, monkeypatch, asked):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", not asked)
+    start(ppo, torch_deterministic=asked)
+    assert torch.backends.cudnn.deterministic == asked
+
+
+def test_a_run_ends_with_its_film(ppo, small):
+    ppo.train(small(ppo, run_dir="run", capture_video=True, env_kwargs={"max_episode_steps": 8}))
+    with Image.open("run/video.gif") as video:
+        assert video.n_frames > 1
+
+
 def test_a_policy_is_filmed(ppo, small):
     ppo.train(small(ppo, run_dir="run", env_kwargs={"max_episode_steps": 8}))
     assert ppo.train(ppo.Args(evaluate="run", capture_video=True))["eval_episodes"] == 100

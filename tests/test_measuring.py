@@ -79,6 +79,17 @@ def test_the_tags_and_the_summary(ppo, small):
     assert len(curve("run", "eval/episodic_return")) > 1
 
 
+def test_a_summary_has_the_same_keys_without_an_evaluation(ppo, small):
+    scored, unscored = (ppo.train(small(ppo, eval_episodes=n), toys(ppo)) for n in (4, 0))
+    assert scored.keys() == unscored.keys() and unscored["eval_length_mean"] is None
+
+
+def test_the_default_folder_is_named_after_the_run(ppo, small):
+    ppo.train(small(ppo, run_dir=None, exp_name="trial", seed=7))
+    (checkpoint,) = Path("runs").glob("*/checkpoint.pt")
+    assert checkpoint.parent.name.split("__")[:3] == [ppo.Args().env_id, "trial", "7"]
+
+
 def test_atari_learns_from_lives_and_logs_whole_games(start):
     ppo = ppo_discrete
     run = start(ppo, env_id="SpaceInvaders-v5", num_envs=1, num_steps=900)
