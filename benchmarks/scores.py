@@ -56,7 +56,7 @@ class Options:
     eager: bool = False  # train without compiling, in float32
     flags: str = ""  # added to every command
     out: Path = Path("runs/scores.json")  # results already in it are kept; the plot goes beside it
-    runs: Path = Path("runs/scores")  # where the run folders go
+    runs: Path | None = None  # where the run folders go: by default runs/, under the name of --out
 
 
 def command_for(task: str, defaults: bool) -> str:
@@ -121,13 +121,14 @@ def main(options: Options) -> None:
     for core in CORES:
         free_cores.put(core)
     threads, jobs = ThreadPoolExecutor(len(CORES)), {}
+    runs = options.runs or Path("runs", options.out.stem)
     for seed in options.seeds:
         for task in options.tasks:
             command = command_for(task, options.defaults)
             command += " --no-compile --no-bf16" if options.eager else ""
             command = f"{command} {options.flags}".strip()
             if str(seed) not in results["tasks"].get(task, {}).get(command, {}):
-                job = threads.submit(train, command, seed, options.runs, free_cores)
+                job = threads.submit(train, command, seed, runs, free_cores)
                 jobs[job] = task, command, str(seed)
     try:
         for job in as_completed(jobs):
