@@ -83,7 +83,7 @@ ppo.main()
     process = spawn(
         "-c", code, *SMALL, "--total-timesteps=512", "--eval-episodes=0", "--run-dir=run"
     )
-    wait_for((partial := Path("run/checkpoint.partial")).exists)
+    wait_for((partial := Path("run/checkpoint.partial")).is_fifo)  # the first save uses a file
     with partial.open("rb", buffering=0) as pipe:
         beginning = pipe.read(1000)
         process.kill()
