@@ -633,8 +633,10 @@ class Pools(gym.vector.VectorEnv):
         if config["max_num_players"] > 1:
             raise RunError(f"{env_id} has several players, and PPO trains one: choose another task")
         self.horizon = config["max_episode_steps"]
-        self.edges = np.linspace(0, num_envs, min(cores(), 4, num_envs) + 1).astype(int)
-        defaults = {"num_threads": math.ceil(cores() / (len(self.edges) - 1))}
+        # MuJoCo's steps are slow enough for 4 threads to share a queue, which evens out their work.
+        count = min(math.ceil(cores() / (4 if mujoco else 1)), 4, num_envs)
+        self.edges = np.linspace(0, num_envs, count + 1).astype(int)
+        defaults = {"num_threads": math.ceil(cores() / count)}
         if "noop_max" in config:  # Atari, whose reset after a lost life does not restart the game
             defaults, self.horizon = defaults | {"episodic_life": True, "reward_clip": True}, 0
         if "use_combined_action" in config:  # ViZDoom, whose buttons would pose as a Box

@@ -22,14 +22,33 @@ def test_a_time_limit_returns_the_final_observation_and_the_next_step_resets(ppo
 
 
 @pytest.mark.parametrize("cores", [2, 3, 16])
-def test_several_pools_reproduce_one(ppo, monkeypatch, cores):
+@pytest.mark.parametrize(("env_id", "shape"), [("CartPole-v1", ()), ("Hopper-v4", (3,))])
+def test_several_pools_reproduce_one(ppo, monkeypatch, env_id, shape, cores):
     played = []
     for count in (1, cores):
         monkeypatch.setattr(ppo, "cores", lambda count=count: count)
-        env, _ = pools(ppo, "CartPole-v1", 7)
-        actions, rows = np.random.default_rng(0).integers(2, size=(40, 7)), np.array([1, 5, 6])
+        env, _ = pools(ppo, env_id, 7)
+        actions = np.random.default_rng(0).integers(2, size=(40, 7, *shape))
+        rows = np.array([1, 5, 6])
         played.append([env.step(action)[:4] for action in actions] + [env.restart(rows)[0]])
     np.testing.assert_equal(*played)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "cores", "threads"),
+    [
+        ("CartPole-v1", 2, [1, 1]),
+        ("CartPole-v1", 16, [4, 4, 4, 4]),
+        ("Hopper-v4", 1, [1]),
+        ("Hopper-v4", 2, [2]),
+        ("Hopper-v4", 8, [4, 4]),
+        ("Hopper-v4", 32, [8, 8, 8, 8]),
+    ],
+)
+def test_only_slow_simulators_share_a_queue_on_few_cores(ppo, monkeypatch, env_id, cores, threads):
+    monkeypatch.setattr(ppo, "cores", lambda: cores)
+    env, _ = pools(ppo, env_id, 8)
+    assert [pool.config["num_threads"] for pool in env.pools] == threads
 
 
 def test_environment_i_has_seed_plus_i(ppo):
