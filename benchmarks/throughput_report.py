@@ -65,7 +65,8 @@ def plot(results: dict[str, Any], path: Path) -> None:
                 -row, rate, color={"compiled": "#1f6fd0", "pool": "#dddddd"}.get(who, "#999999")
             )
             axes.plot([min(runs), max(runs)], [-row, -row], color="black", linewidth=1)
-            axes.text(max(runs), -row, f" {rate:.{0 if rate > 99 else 1}f}", va="center")
+            label = f" {rate:.0f}" if rate > 99 else f" {rate:#.3g}"
+            axes.text(max(runs), -row, label, va="center")
         axes.set_yticks(
             range(0, -len(task["contenders"]), -1), [LABELS[w] for w in task["contenders"]]
         )
