@@ -34,7 +34,7 @@ RECIPES = {
     "CartPole-v1": Recipe(495, 3e6),
     "Acrobot-v1": Recipe(-72, 4e6),
     "MountainCar-v0": Recipe(-102, 5e6),
-    "LunarLander-v3": Recipe(280, 4e6, "--ent-coef 0.003"),
+    "LunarLander-v3": Recipe(280, 4e6),
     "Pendulum-v1": Recipe(-155, 3e6),
     "MountainCarContinuous-v0": Recipe(90, 2e6, "--no-norm-adv --ent-coef 0.1 --gamma 0.999"),
     "HalfCheetah-v4": Recipe(
