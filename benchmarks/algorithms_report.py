@@ -51,7 +51,7 @@ def table(results: dict[str, Any], tasks: list[str], epochs: list[int]) -> str:
         means = [
             mean_return(best(results, task, name, epochs[-1], clip)) for name, clip in variants
         ]
-        scores.append([(mean - floor) / (max(means) - floor) for mean in means])
+        scores.append([(mean - floor) / (max(means) - floor or 1) for mean in means])
     lines += ["", f"| | {' | '.join(tasks)} | mean | the paper |", "|---" * (3 + len(tasks)) + "|"]
     for (label, paper), row in zip(PAPER.items(), zip(*scores, strict=True), strict=True):
         cells = [f"{score:.2f}" for score in [*row, statistics.mean(row), paper]]
@@ -61,7 +61,7 @@ def table(results: dict[str, Any], tasks: list[str], epochs: list[int]) -> str:
 
 def plot_epochs(results: dict[str, Any], tasks: list[str], epochs: list[int], path: Path) -> None:
     figure = Figure(figsize=(10, 7), layout="constrained")
-    grid = figure.subplots(3, len(tasks), sharex=True)
+    grid = figure.subplots(3, len(tasks), sharex=True, squeeze=False)
     labels = {
         "return": "evaluation return",
         "kl": "median KL an update",
@@ -90,12 +90,14 @@ def plot_epochs(results: dict[str, Any], tasks: list[str], epochs: list[int], pa
 def plot_objective(path: Path) -> None:
     import torch
 
-    from ppo_discrete import Args, objective
+    from ppo_discrete import Args, Settings, objective
 
     figure, ratio = Figure(figsize=(8, 2.8), layout="constrained"), torch.linspace(0.4, 1.6, 121)
     for axes, advantage in zip(figure.subplots(1, 2), [1.0, -1.0], strict=True):
         for args, style in [(Args(algorithm="importance_sampling"), "--"), (Args(), "-")]:
-            value = objective(ratio.log(), ratio, torch.tensor(advantage), args)
+            value = objective(
+                ratio.log(), ratio, torch.tensor(advantage), Settings.of(args, ratio.device)
+            )
             axes.plot(ratio, value, style, color=COLOURS[args.algorithm], label=args.algorithm)
         axes.set(title=f"A = {advantage:+.0f}", xlabel="ratio ω", ylabel="objective")
         axes.set_xticks([0.8, 1, 1.2], ["1 − ε", "1", "1 + ε"])

@@ -1,17 +1,17 @@
-"""What every benchmark needs: processes, a record of the machine, and result files."""
+"""What every benchmark needs: the trainers, a record of the machine, and result files."""
 
+import importlib
 import importlib.metadata
 import json
-import os
-import subprocess
+import platform
 import sys
 from pathlib import Path
 from typing import Any
 
+from worker import CORES
+
 ROOT = Path(__file__).resolve().parent.parent
-RESULTS = ROOT / "benchmarks" / "results"
-CORES = sorted(os.sched_getaffinity(0))
-PACKAGES = ["torch", "envpool", "gymnasium", "stable_baselines3", "rl_games"]
+PACKAGES = ["torch", "envpool", "gymnasium", "stable_baselines3", "rl_games", "jax", "rejax"]
 
 sys.path.insert(0, str(ROOT))  # the trainers of this checkout, installed or not
 
@@ -19,12 +19,12 @@ sys.path.insert(0, str(ROOT))  # the trainers of this checkout, installed or not
 def machine() -> dict[str, Any]:
     import torch
 
-    cpuinfo = Path("/proc/cpuinfo").read_text()
+    cpu = torch.cpu.get_capabilities()
     installed = {d.name.replace("-", "_"): d.version for d in importlib.metadata.distributions()}
     return {
-        "cpu": cpuinfo.partition("model name")[2].partition("\n")[0].strip("\t: "),
-        "cores": len(CORES),
-        "cpu_has_bf16": "avx512_bf16" in cpuinfo,
+        "cpu": cpu.get("cpu_name") or platform.machine(),
+        "cores": CORES,
+        "cpu_has_bf16": bool(cpu.get("avx512_bf16")),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "versions": {"python": sys.version.split()[0]} | {p: installed.get(p) for p in PACKAGES},
     }
@@ -38,13 +38,8 @@ def script_for(env_id: str) -> str:
     return "ppo_continuous" if actions.dtype.kind == "f" else "ppo_discrete"
 
 
-def run(command: list[Any], **options: Any) -> str:
-    """Run Python with these arguments and return its output, or stop with that output."""
-    words = [sys.executable, *map(str, command)]
-    done = subprocess.run(words, capture_output=True, text=True, **options)
-    if done.returncode:
-        raise SystemExit(f"{' '.join(words)} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-    return done.stdout
+def trainer(env_id: str) -> Any:
+    return importlib.import_module(script_for(env_id))
 
 
 def scalars(folder: str | Path) -> dict[str, list[Any]]:

@@ -3,23 +3,18 @@
     python benchmarks/coverage.py          # up to 6 tasks of each family, evenly spread
     python benchmarks/coverage.py --all
 
-A task trains, is refused with a message, or fails. Each family runs in a process of its own,
-which is started again after a task that kills it.
+A task trains, is refused with a message, or fails. Each family runs in a process of its own. If
+that dies, each of its tasks gets one.
 """
 
 import collections
-import contextlib
-import io
-import json
-import os
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import tyro
 from common import machine, save
+from worker import WorkerError, call
 
 
 def families() -> dict[str, list[str]]:
@@ -39,8 +34,7 @@ def attempt(task: str) -> str:
     sizes = {"num_envs": 2, "num_steps": 4, "total_timesteps": 24, "update_epochs": 1}
     for ppo in [ppo_discrete, ppo_continuous]:
         try:
-            with contextlib.redirect_stdout(io.StringIO()):
-                ppo.train(ppo.Args(env_id=task, compile=False, eval_episodes=0, **sizes))
+            ppo.train(ppo.Args(env_id=task, compile=False, eval_episodes=0, **sizes))
             return "trains"
         except ppo.RunError as error:
             if "use ppo_continuous.py" not in str(error):
@@ -48,23 +42,17 @@ def attempt(task: str) -> str:
     raise AssertionError("each script names the other")
 
 
+def attempt_each(tasks: list[str]) -> dict[str, str]:
+    return {task: attempt(task) for task in tasks}
+
+
 def attempt_all(tasks: list[str]) -> dict[str, str]:
-    outcomes: dict[str, str] = {}
-    while left := [task for task in tasks if task not in outcomes]:
-        with tempfile.TemporaryDirectory() as folder:  # some simulators litter the working folder
-            command = [sys.executable, os.path.abspath(__file__)]
-            env = {"COVERAGE_TASKS": " ".join(left)}
-            done = subprocess.run(
-                command, cwd=folder, env=os.environ | env, capture_output=True, text=True
-            )
-        outcomes.update(
-            json.loads(line) for line in done.stdout.splitlines() if line.startswith('["')
-        )
-        if unfinished := [task for task in left if task not in outcomes]:
-            outcomes[unfinished[0]] = (
-                f"fails: {(done.stderr.splitlines() or [str(done.returncode)])[-1]}"
-            )
-    return outcomes
+    try:
+        return call(attempt_each, tasks)
+    except WorkerError as failure:
+        if len(tasks) == 1:
+            return {tasks[0]: f"fails: {str(failure).splitlines()[-1]}"}
+        return {task: attempt_all([task])[task] for task in tasks}
 
 
 def main(
@@ -93,8 +81,4 @@ def main(
 
 
 if __name__ == "__main__":
-    if "COVERAGE_TASKS" in os.environ:
-        for name in os.environ["COVERAGE_TASKS"].split():
-            print("\n" + json.dumps([name, attempt(name)]), flush=True)
-    else:
-        tyro.cli(main, description=__doc__)
+    tyro.cli(main, description=__doc__)

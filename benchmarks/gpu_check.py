@@ -3,7 +3,8 @@
     python benchmarks/gpu_check.py
     python benchmarks/gpu_check.py --device cpu     # the same steps, tiny and without compiling
 
-It needs no peer and no network. A part that fails is recorded, and the others still run.
+It needs no peer and no network. A part that fails or misses its target is recorded, the others
+still run, and the exit status is then 1.
 """
 
 import dataclasses
@@ -16,8 +17,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tyro
-from common import CORES, ROOT, machine, run, save
-from contenders import Work, measure
+from common import ROOT, machine, save
+from contenders import ours, peer
+from work import Work
+from worker import CORES, call, python
 
 MODES = {"eager": ["--no-compile"], "compiled": ["--no-cuda-graphs"], "graphs": []}
 PASS_MARKS = {"ppo_discrete": 475, "ppo_continuous": -200}
@@ -25,7 +28,7 @@ PASS_MARKS = {"ppo_discrete": 475, "ppo_continuous": -200}
 
 def cuda_tests(gpu: bool) -> dict[str, Any]:
     files = ["tests/test_compiled.py", "tests/test_devices.py"]
-    last = run(["-m", "pytest", "-q", "-m", "cuda", *files], cwd=ROOT).splitlines()[-1]
+    last = python("-m", "pytest", "-q", "-m", "cuda", *files, cwd=ROOT).splitlines()[-1]
     return {"result": last, "passed": not gpu or "skipped" not in last}
 
 
@@ -34,7 +37,7 @@ def learning(script: str, gpu: bool) -> dict[str, Any]:
         ["--total-timesteps=2e6"] if gpu else ["--total-timesteps=1", "--no-compile", "--no-cuda"]
     )
     with tempfile.TemporaryDirectory() as folder:
-        run([ROOT / f"{script}.py", *flags, "--run-dir", folder])
+        python(ROOT / f"{script}.py", *flags, "--run-dir", folder)
         summary = json.loads(Path(folder, "summary.json").read_text())
     return summary | {"passed": not gpu or summary["eval_return_mean"] >= PASS_MARKS[script]}
 
@@ -47,29 +50,31 @@ def learner(gpu: bool) -> dict[str, Any]:
         else Work("CartPole-v1", 16, 4, 1, 1, 3)
     )
     modes = {
-        name: measure(work, "ours", flags=flags)
+        name: call(ours, work, [*flags, "--optimizer=adam"])
         for name, flags in MODES.items()
         if gpu or name == "eager"
     }
     phases = [mode["seconds_per_iteration"] for mode in modes.values()]
     seconds = [phase["policy"] + phase["update"] for phase in phases]
-    return {**modes, "speed_up": seconds[0] / seconds[-1], "target": 3}
+    speed_up = seconds[0] / seconds[-1]
+    return {**modes, "speed_up": speed_up, "target": 3, "passed": not gpu or speed_up >= 3}
 
 
 def end_to_end(gpu: bool) -> dict[str, Any]:
     """Against the bare pool, on a task whose simulator is the limit."""
-    work, n = Work("HalfCheetah-v4", 1024, 16, 8, 4, 30, device="cuda"), len(CORES)
-    shapes = sorted({(1, n), (min(n, 4), max(1, n // 4)), (n, 1)})
+    work = Work("HalfCheetah-v4", 1024, 16, 8, 4, 30, device="cuda")
+    shapes = sorted({(1, CORES), (min(CORES, 4), max(1, CORES // 4)), (CORES, 1)})
     if not gpu:
-        work, shapes = dataclasses.replace(work, num_envs=4, iterations=3, device="cpu"), shapes[:1]
-    ours = measure(work, "ours", flags=[] if gpu else MODES["eager"])
-    pool = max(measure(work, "pool", pools=p, threads=t)["steps_per_second"] for p, t in shapes)
-    return {
-        "ours": ours,
-        "pool": pool,
-        "share_of_pool": ours["steps_per_second"] / pool,
-        "target": 0.85,
-    }
+        work = dataclasses.replace(work, num_envs=4, iterations=3, device="cpu")
+        shapes = shapes[:1]
+    trained = call(ours, work, ["--optimizer=adam", *([] if gpu else MODES["eager"])])
+    pools = [
+        call(peer, work, "contenders.bare_pool", {"pools": p, "threads": t}) for p, t in shapes
+    ]
+    pool = max(result["steps_per_second"] for result in pools)
+    share = trained["steps_per_second"] / pool
+    verdict = {"share_of_pool": share, "target": 0.85, "passed": not gpu or share >= 0.85}
+    return {"ours": trained, "pool": pool} | verdict
 
 
 def attempt(part: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:

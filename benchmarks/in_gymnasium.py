@@ -4,7 +4,6 @@ pip install "gymnasium[box2d,mujoco]"
 python benchmarks/in_gymnasium.py runs/scores/CartPole-v1_*_seed_1
 """
 
-import importlib
 import json
 import statistics
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 import tyro
-from common import machine, save, script_for
+from common import machine, save, trainer
 
 
 def play(agent: Any, env: gym.Env, seed: int) -> float:
@@ -34,7 +33,7 @@ def main(
     for folder in folders:
         summary = json.loads((folder / "summary.json").read_text())
         task = summary["args"]["env_id"]
-        agent, env = importlib.import_module(script_for(task)).load_agent(folder), gym.make(task)
+        agent, env = trainer(task).load_agent(folder), gym.make(task)
         score = statistics.mean(play(agent, env, seed) for seed in range(episodes))
         scores.append(
             {"run": folder.name, "envpool": summary["eval_return_mean"], "gymnasium": score}

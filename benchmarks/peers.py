@@ -2,28 +2,18 @@
 
 import tempfile
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import envpool
 import numpy as np
 import torch
-
-if TYPE_CHECKING:
-    from contenders import Work
-
-ATARI = {"episodic_life": True, "reward_clip": True}
-
-
-def pool_options(env_id: str, threads: int) -> dict[str, Any]:
-    atari = hasattr(envpool.make_spec(env_id).config, "noop_max")
-    return {"num_threads": threads, **(ATARI if atari else {})}
+from work import Work, make_pools, pool_options
 
 
 def sb3_envs(env_id: str, num_envs: int, threads: int, seed: int = 0) -> Any:
     from stable_baselines3.common.vec_env import VecEnv
 
-    options = pool_options(env_id, threads)
-    pool = envpool.make_gymnasium(env_id, num_envs=num_envs, seed=seed, **options)
+    (pool,) = make_pools(env_id, num_envs, 1, threads, seed)
 
     class Adapter(VecEnv):
         """SB3 wants a dict for each environment, and a reset within the step that ends."""
@@ -55,7 +45,7 @@ def sb3_envs(env_id: str, num_envs: int, threads: int, seed: int = 0) -> Any:
     return Adapter(num_envs, pool.observation_space, pool.action_space)
 
 
-def stable_baselines3(work: "Work", threads: int) -> list[float]:
+def stable_baselines3(work: Work, threads: int) -> list[float]:
     """Train, and return the time at which each iteration ended."""
     from stable_baselines3 import PPO
 
@@ -81,7 +71,7 @@ def stable_baselines3(work: "Work", threads: int) -> list[float]:
     return ends
 
 
-def rl_games_network(work: "Work", image: bool, continuous: bool) -> dict[str, Any]:
+def rl_games_network(work: Work, image: bool, continuous: bool) -> dict[str, Any]:
     default, activation = {"initializer": {"name": "default"}}, "elu" if continuous else "tanh"
     gaussian = {
         "mu_activation": "None",
@@ -104,10 +94,12 @@ def rl_games_network(work: "Work", image: bool, continuous: bool) -> dict[str, A
     return network
 
 
-def rl_games(work: "Work", threads: int, compile: bool) -> list[float]:
+def rl_games(work: Work, threads: int, compile: bool) -> list[float]:
     """Train, and return the time at which each iteration ended."""
     from rl_games.common.algo_observer import DefaultAlgoObserver
     from rl_games.torch_runner import Runner
+
+    from ppo_discrete import polite_workers
 
     ends, spec = {}, envpool.make_spec(work.env_id)
     image = len(spec.gymnasium_observation_space.shape) == 3
@@ -156,5 +148,6 @@ def rl_games(work: "Work", threads: int, compile: bool) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         runner = Runner(Timed())
         runner.load({"params": params | {"config": config | {"train_dir": folder}}})
+        runner.algo_factory.create = polite_workers()(runner.algo_factory.create)  # makes the pool
         runner.run({"train": True})
     return list(ends.values())

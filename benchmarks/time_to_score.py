@@ -2,28 +2,25 @@
 
     python benchmarks/time_to_score.py
 
-Both are scored the same way: every few seconds of training the clock stops, and the most likely
-actions play 10 episodes in fresh environments. The peer is stopped at `patience` times our time.
+Both are scored the same way: now and then the clock stops, and the most likely actions play 10
+episodes in fresh environments. The peer runs with one thread and with two, and the better counts.
+It is stopped at `patience` times our time.
 """
 
-import importlib
-import json
-import os
-import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from common import load, machine, run, save, script_for
+import numpy as np
+import psutil
+import tyro
+from common import load, machine, save, trainer
+from work import make_pools
+from worker import CORES, call
 
-GOALS = {"LunarLander-v3": 200, "Pendulum-v1": -200, "HalfCheetah-v4": 3000}
-OURS = {  # a budget that suits the goal
-    "LunarLander-v3": "--total-timesteps 1.5e6 --ent-coef 0.003",
-    "Pendulum-v1": "--total-timesteps 1.5e6 --gamma 0.97",
-    "HalfCheetah-v4": "--total-timesteps 2e6 --gamma 0.98 --gae-lambda 0.9",
-}
+GOALS = {"LunarLander-v3": 200, "Pendulum-v1": -200, "Hopper-v4": 2500, "HalfCheetah-v4": 3000}
+BUDGETS = {"LunarLander-v3": 1.5e6, "Pendulum-v1": 1.5e6, "Hopper-v4": 3e6, "HalfCheetah-v4": 3e6}
 # From hyperparams/ppo.yml of DLR-RM/rl-baselines3-zoo: environments, normalised, the rest.
 ZOO: dict[str, tuple[int, bool, dict[str, Any]]] = {
     "LunarLander-v3": (
@@ -36,6 +33,12 @@ ZOO: dict[str, tuple[int, bool, dict[str, Any]]] = {
         False,
         dict(n_steps=1024, gamma=0.9, learning_rate=1e-3, use_sde=True, sde_sample_freq=4),
     ),
+    "Hopper-v4": (
+        1,
+        True,
+        dict(n_steps=512, batch_size=32, gamma=0.999, learning_rate=9.80828e-05, n_epochs=5)
+        | dict(ent_coef=0.00229519, gae_lambda=0.99, max_grad_norm=0.7, vf_coef=0.835671),
+    ),
     "HalfCheetah-v4": (
         1,
         True,
@@ -45,114 +48,95 @@ ZOO: dict[str, tuple[int, bool, dict[str, Any]]] = {
 }
 
 
-class Stopwatch:
-    """Scores a policy now and then, off the clock. Ends the process at the goal or the limit."""
+def ours(task: str, seed: int, goal: float, compile: bool) -> dict[str, Any]:
+    """The defaults, with the task's budget."""
+    ppo = trainer(task)
+    ppo.tune_process()
+    sizes = {"total_timesteps": BUDGETS[task], "eval_every": BUDGETS[task] / 40}
+    result: dict[str, Any] = {}
 
-    def __init__(self, task: str, started: float, limit: float) -> None:
-        self.task, self.started, self.limit, self.checked = task, started, limit, 0.0
-        self.result: dict[str, Any] = {}
+    def check(numbers: dict[str, float]) -> bool:
+        steps = numbers["global_step"]
+        if result:  # an iteration's own time leaves out the evaluation after it
+            result["seconds"] += (steps - result["steps"]) / numbers["charts/SPS"]
+        else:
+            result["seconds"] = time.time() - psutil.Process().create_time()
+        result["steps"] = steps
+        result["score"] = numbers.get("eval/episodic_return", result.get("score"))
+        result["reached"] = result["score"] is not None and result["score"] >= goal
+        return result["reached"]
 
-    def check(self, policy: Callable[[Any], Any], steps: int) -> None:
-        seconds = time.time() - self.started
-        if seconds - self.checked < max(1, seconds / 20):
-            return
-        score, self.checked = self.score(policy), seconds
-        reached = score >= GOALS[self.task]
-        self.result = {"reached": reached, "seconds": seconds, "steps": steps, "score": score}
-        if reached or seconds > self.limit:
-            self.finish()
-        self.started = time.time() - seconds
-
-    def score(self, policy: Callable[[Any], Any]) -> float:
-        import envpool
-        import numpy as np
-
-        pool = envpool.make_gymnasium(self.task, num_envs=10, num_threads=1, seed=10**6)
-        obs, total, alive = pool.reset()[0], np.zeros(10), np.ones(10, bool)
-        while alive.any():
-            obs, reward, terminated, truncated, _ = pool.step(policy(obs))
-            total, alive = total + reward * alive, alive & ~(terminated | truncated)
-        return float(total.mean())
-
-    def finish(self) -> None:
-        print("\n" + json.dumps(self.result), flush=True)
-        os._exit(0)
+    args = ppo.Args(env_id=task, seed=seed, compile=compile, eval_episodes=10, **sizes)
+    ppo.train(args, on_iteration=check)
+    return result
 
 
-def ours(watch: Stopwatch, seed: int) -> None:
-    ppo = importlib.import_module(script_for(watch.task))
-    log = ppo.Run.log
+def score(task: str, model: Any, env: Any) -> float:
+    (pool,) = make_pools(task, 10, 1, 1, seed=10**6)
+    obs = pool.reset()[0]
+    total = np.zeros(10)
+    alive = np.ones(10, bool)
+    while alive.any():
+        seen = env.normalize_obs(obs) if ZOO[task][1] else obs
+        obs, reward, terminated, truncated, _ = pool.step(
+            model.predict(seen, deterministic=True)[0]
+        )
+        total += reward * alive
+        alive &= ~(terminated | truncated)
+    return float(total.mean())
 
-    def log_and_check(run: Any, *numbers: Any) -> Any:
-        scalars = log(run, *numbers)
-        with ppo.torch_threads(1):
-            watch.check(lambda obs: run.agent(obs).cpu().numpy(), run.step)
-        return scalars
 
-    ppo.Run.log = log_and_check
-    flags = ["--env-id", watch.task, f"--seed={seed}", "--eval-episodes=0", "--run-dir=run"]
-    sys.argv[1:] = [*flags, *OURS[watch.task].split()]
-    ppo.main()
-
-
-def stable_baselines3(watch: Stopwatch, seed: int) -> None:
+def stable_baselines3(task: str, seed: int, goal: float, limit: float, threads: int) -> Any:
     import torch
     from peers import sb3_envs
     from stable_baselines3 import PPO
     from stable_baselines3.common.vec_env import VecNormalize
 
-    torch.set_num_threads(1)  # its minibatches of 64 are too small to share
-    count, normalise, settings = ZOO[watch.task]
-    env = sb3_envs(watch.task, count, threads=1, seed=1000 * seed)
+    trainer(task).tune_process()
+    torch.set_num_threads(threads)
+    torch.manual_seed(seed)
+    count, normalise, settings = ZOO[task]
+    env = sb3_envs(task, count, min(threads, count), seed=1000 * seed)
     if normalise:
         env = VecNormalize(env, gamma=settings["gamma"])
         network = {"log_std_init": -2, "ortho_init": False, "activation_fn": torch.nn.ReLU}
         settings = settings | {"policy_kwargs": network | {"net_arch": [256, 256]}}
-
-    class Watched(PPO):
-        def train(self) -> None:
-            super().train()
-            seen = env.normalize_obs if normalise else lambda obs: obs
-            watch.check(
-                lambda obs: self.predict(seen(obs), deterministic=True)[0], self.num_timesteps
-            )
-
-    model = Watched("MlpPolicy", env, device="cpu", **settings)
-    torch.manual_seed(seed)
-    model.learn(10**7)
-
-
-def race(who: str, task: str, seed: int, limit: float, cache: str) -> dict[str, Any]:
-    job = json.dumps([who, task, seed, time.time(), limit])
-    with tempfile.TemporaryDirectory() as folder:
-        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TIME_TO_SCORE_JOB": job}
-        return json.loads(run([Path(__file__).resolve()], cwd=folder, env=env).splitlines()[-1])
+    model = PPO("MlpPolicy", env, device="cpu", **settings)
+    seconds = time.time() - psutil.Process().create_time()
+    while True:
+        started = time.time()
+        while time.time() - started < max(1, seconds / 20):
+            model.learn(1, reset_num_timesteps=False)  # one iteration; the Zoo's rates are constant
+        seconds += time.time() - started
+        result = score(task, model, env)
+        if result >= goal or seconds > limit:
+            progress = {"seconds": seconds, "steps": model.num_timesteps, "threads": threads}
+            return progress | {"score": result, "reached": result >= goal}
 
 
 def main(
     tasks: tuple[str, ...] = tuple(GOALS),
     seed: int = 1,
     patience: float = 4,
+    goal: float | None = None,  # in place of each task's own
+    compile: bool = True,
     out: Path = Path("runs/time_to_score.json"),
 ) -> None:
     results: dict[str, Any] = {"tasks": {}} | load(out) | {"machine": machine()}
     for task in tasks:
+        job = task, seed, GOALS[task] if goal is None else goal
         with tempfile.TemporaryDirectory() as cache:
-            times = {name: race("ours", task, seed, 1e9, cache) for name in ["cold", "warm"]}
-            limit = patience * times["warm"]["seconds"]
-            times["stable_baselines3"] = race("stable_baselines3", task, seed, limit, cache)
-        about = {"goal": GOALS[task], "flags": OURS[task], "seed": seed}
-        results["tasks"][task] = about | times
+            env = {"TORCHINDUCTOR_CACHE_DIR": cache}
+            times = {name: call(ours, *job, compile, env=env) for name in ["cold", "warm"]}
+        limit = patience * times["warm"]["seconds"]
+        tries = [call(stable_baselines3, *job, limit, n) for n in range(1, min(CORES, 2) + 1)]
+        times["stable_baselines3"] = min(
+            tries, key=lambda run: (0, run["seconds"]) if run["reached"] else (1, -run["score"])
+        )
+        results["tasks"][f"{task}, seed {seed}"] = {"goal": job[2]} | times
         save(out, results)
-        print(task, json.dumps(times), flush=True)
+        print(task, times, flush=True)
 
 
 if __name__ == "__main__":
-    if job := os.environ.get("TIME_TO_SCORE_JOB"):
-        who, task, seed, started, limit = json.loads(job)
-        watch = Stopwatch(task, started, limit)
-        (ours if who == "ours" else stable_baselines3)(watch, seed)
-        watch.finish()
-    import tyro
-
     tyro.cli(main, description=__doc__)

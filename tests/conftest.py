@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from rig import Rig
 
 import ppo_continuous
 import ppo_discrete
@@ -43,9 +44,9 @@ def small():
 
 @pytest.fixture
 def start(small):
-    """A Run that is set up but not trained, for tests that take the steps themselves."""
+    """A `Rig` with small sizes."""
     with contextlib.ExitStack() as cleanup:
-        yield lambda ppo, envs=None, **changes: ppo.Run(small(ppo, **changes), envs, cleanup)
+        yield lambda ppo, envs=None, **changes: Rig(ppo, small(ppo, **changes), envs, cleanup)
 
 
 @pytest.fixture

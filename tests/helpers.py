@@ -41,15 +41,3 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
-
-
-def steps(run, ppo):
-    """The run's act, advantage and learn steps, as `train` gets them."""
-    return run.accelerate(ppo.act, ppo.estimate_advantages, ppo.learn)
-
-
-def fill(run, ppo, act, advantages):
-    """Collect a rollout and work out its advantages."""
-    with run.collecting():
-        ppo.collect(run.rollout, run.envs, act)
-    advantages()

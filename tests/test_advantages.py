@@ -13,7 +13,7 @@ def test_advantages_equal_a_plain_sum_within_each_episode(ppo, start, length):
     for t in range(1, length):
         rollout.valid[t] = ~(done[t - 1] & rollout.valid[t - 1])
     rollout.terminated.copy_(done & rollout.valid & (torch.rand(done.shape) < 0.5))
-    ppo.estimate_advantages(rollout, run.args)
+    run.advantages()
 
     expected = torch.zeros_like(rollout.advantage)
     for first, env in rollout.valid.nonzero().tolist():
@@ -31,7 +31,7 @@ def test_advantages_are_normalised_over_valid_rows_alone(ppo, start):
     run = start(ppo, toys(ppo))
     run.rollout.valid[:-1] = torch.rand(8, 16) < 0.5
     run.rollout.reward.normal_(5, 3).masked_fill_(~run.rollout.valid, float("nan"))
-    ppo.estimate_advantages(run.rollout, run.args)
+    run.advantages()
     advantage = run.rollout.advantage[run.rollout.valid]
     assert advantage.mean().item() == pytest.approx(0, abs=1e-5)
     assert advantage.std(correction=0).item() == pytest.approx(1)

@@ -4,7 +4,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import fill, steps
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
@@ -21,7 +20,7 @@ def noise(toy, actions):
 def test_advantages(ppo, start, terminates):
     envs = toys(ppo, terminates=terminates, reward=noise)
     run = start(ppo, envs, num_envs=1, num_steps=20, norm_adv=False)
-    fill(run, ppo, *steps(run, ppo)[:2])
+    run.fill()
     r, gamma = run.rollout, run.args.gamma
     rows = r.valid[:, 0].nonzero()[:, 0].tolist()  # SB3 has no filler rows
     buffer = RolloutBuffer(
@@ -41,12 +40,12 @@ def test_advantages(ppo, start, terminates):
 
 def test_loss(ppo, start):
     run = start(ppo, toys(ppo, reward=noise), ent_coef=0.02, vf_coef=0.8)
-    fill(run, ppo, *steps(run, ppo)[:2])
+    run.fill()
     run.rollout.log_prob.add_(0.3 * torch.randn(9, 16))
-    everything = ppo.Rollout(*[x.flatten(0, 1) for x in run.rollout])
+    everything = run.rollout.flat()
     batch = ppo.Rollout(*[x[everything.valid] for x in everything])
     weights, n = dict(run.agent.networks.named_parameters()), len(batch.obs)
-    total, (metrics, _) = ppo.loss(weights, run.agent, everything, run.args)
+    total, (metrics, _) = run.loss(weights, everything)
 
     env = gym.Env()
     env.observation_space, env.action_space = SPACE, action_space_for(ppo)
@@ -66,7 +65,7 @@ def test_loss(ppo, start):
     peer.train()
     theirs, ours = (
         peer.logger.name_to_value,
-        dict(zip(ppo.METRICS, (metrics / n).tolist(), strict=True)),
+        dict(zip(ppo.Losses._fields, (metrics / n).tolist(), strict=True)),
     )
     assert 0.2 < ours["clipfrac"] == pytest.approx(theirs["train/clip_fraction"])
     assert ours["policy_loss"] == pytest.approx(theirs["train/policy_gradient_loss"], abs=1e-5)

@@ -6,10 +6,11 @@ import re
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from helpers import SMALL, checkpoint, python
-from toys import toys
+from toys import Toy, action_space_for, toys
 
 import ppo_continuous
 import ppo_discrete
@@ -30,11 +31,25 @@ MISTAKES = [
     ({"run_dir": "/proc/run"}, "cannot write to /proc/run.*--run-dir"),
     ({"resume": "nowhere"}, "there is no nowhere/checkpoint.pt"),
     ({"evaluate": "nowhere"}, "there is no nowhere/checkpoint.pt"),
-    ({"algorithm": "sac"}, "use actor_critic, importance_sampling or ppo"),
+    ({"algorithm": "sac"}, "be actor_critic, importance_sampling or ppo"),
+    ({"optimizer": "sgd"}, "be adam or muon"),
+    ({"env_id": "a:b:c"}, "cannot build a:b:c.*--env-id"),
+    ({"env_kwargs": {"batch_size": 4}}, "cannot build.*--env-kwargs"),
+    ({"env_kwargs": {"table": np.eye(2)}}, "--env-kwargs holds a ndarray.*lists"),
+    ({"hidden_sizes": (10**6, 10**6)}, "do not fit in memory: lower --hidden-sizes"),
+    ({"resume": ""}, "--resume is '': it must be a name"),
+    ({"evaluate": ""}, "--evaluate is '': it must be a name"),
+    ({"init_from": ""}, "--init-from is '': it must be a name"),
+    ({"init_from": "a", "resume": "b"}, "--init-from starts a new run"),
+    ({"gamma": "0.9"}, "--gamma is '0.9': it must be from 0 to 1"),
+    ({"gamma": None}, "--gamma is None"),
+    ({"norm_adv": "false"}, "--norm-adv is 'false': it must be True or False"),
+    ({"log_info": ("nothing",)}, "choose --log-info from .*elapsed_step"),
 ]
 POSITIVE = (
     "num_envs num_steps num_minibatches update_epochs total_timesteps max_grad_norm target_kl"
 )
+POSITIVE += " eval_every"
 ZERO_IS_VALID = "learning_rate adaptive_kl clip_coef ent_coef vf_coef gae_lambda seed eval_episodes"
 
 
@@ -66,16 +81,13 @@ def test_the_wrong_script_names_the_right_one(small):
 
 
 def test_a_pool_that_cannot_fit(ppo, small, monkeypatch):
-    kilobytes = ppo.kilobytes  # the machine has 4 GB to spare
-    monkeypatch.setattr(
-        ppo, "kilobytes", lambda f, key: 4e6 if "meminfo" in f else kilobytes(f, key)
-    )
+    monkeypatch.setattr(ppo, "free_memory", lambda: 4e9)
     env_id, many = ("Pong-v5", 100_000) if ppo is ppo_discrete else ("CheetahRun-v1", 4096)
     with pytest.raises(ppo.RunError, match=r"--num-envs \d+ fits") as raised:
         ppo.prepare(small(ppo, env_id=env_id, num_envs=many), None)
     named = int(re.findall(r"\d+", str(raised.value))[-1])
     chosen = ppo.prepare(small(ppo, env_id=env_id, num_envs=None), None)[0].num_envs
-    assert all(64 <= n <= (2000 if ppo is ppo_discrete else 256) for n in (chosen, named))
+    assert all(64 <= n <= (4000 if ppo is ppo_discrete else 256) for n in (chosen, named))
     assert ppo.prepare(small(ppo, env_id=env_id, num_envs=named), None)[0].num_envs == named
 
 
@@ -118,6 +130,16 @@ def test_a_checkpoint_that_cannot_be_used(ppo, small):
     for length in (path.stat().st_size // 2, 0):
         os.truncate(path, length)
         refused(ppo, args, "cut short")
+    torch.save(saved, path)
+    data = path.read_bytes()
+    middle = data.index(saved["agent"]["networks.actor.2.weight"].numpy().tobytes())
+    path.write_bytes(data[:middle] + bytes(16) + data[middle + 16 :])
+    refused(ppo, args, "damaged")
+    torch.save(saved | {"args": saved["args"] | {"my_flag": 1}}, path)
+    refused(ppo, args, "also has my_flag")
+    torch.save(saved | {"agent": {}}, path)
+    with pytest.raises(ppo.RunError, match="saved network differs"):
+        ppo.load_agent("run")
     torch.save(saved | {"format": ppo.FORMAT + 1}, path)
     refused(ppo, args, f"newer format .* update {ppo.SCRIPT}.py")
     torch.save(saved | {"gain": Payload()}, path)
@@ -128,3 +150,20 @@ def test_on_the_command_line_it_is_one_line_and_a_failure(ppo):
     done = python(ppo.__file__, *SMALL[1:], env={"CXX": "no-such-compiler"}, check=False)
     assert done.returncode == 1 and not done.stdout and not list(Path().iterdir())
     assert re.fullmatch(r"error: .*C\+\+ compiler.*--no-compile\n", done.stderr)
+
+
+def test_more_ranks_than_gpus(ppo, small, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    refused(ppo, small(ppo, cuda=True), "each rank needs a GPU.*--nproc-per-node")
+
+
+def test_vector_rewards_are_refused(ppo, small):
+    class TwoRewards(Toy):
+        def step(self, actions):
+            obs, reward, *rest = super().step(actions)
+            return obs, np.stack([reward, reward], 1), *rest
+
+    with pytest.raises(ppo.RunError, match="one number a step"):
+        ppo.train(small(ppo), lambda n, seed: TwoRewards(n, action_space_for(ppo)))

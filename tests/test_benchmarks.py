@@ -1,8 +1,10 @@
 """The benchmarks still run. Nothing here judges a speed."""
 
+import importlib.util
 import json
 from pathlib import Path
 
+import pytest
 from helpers import ROOT, SMALL, python
 
 BENCHMARKS = ROOT / "benchmarks"
@@ -17,6 +19,53 @@ def test_the_gpu_check_in_its_cpu_form():
     assert "deselected" in report["cuda_tests"]["result"]
     assert set(report["learner"]["eager"]["seconds_per_iteration"]) == {"env", "policy", "update"}
     assert report["end_to_end"]["share_of_pool"] > 0
+
+
+def test_the_gpu_check_fails_a_missed_target(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    check = importlib.import_module("gpu_check")
+    result = {"steps_per_second": 1, "seconds_per_iteration": {"policy": 1, "update": 1}}
+    faster = result | {"steps_per_second": 2}
+    monkeypatch.setattr(check, "call", lambda who, *_: result if who is check.ours else faster)
+    assert check.learner(gpu=True)["passed"] is check.end_to_end(gpu=True)["passed"] is False
+
+
+def run(name, *flags):
+    python(BENCHMARKS / f"{name}.py", *flags, "--out=out.json")
+    return json.loads(Path("out.json").read_text())
+
+
+def test_throughput_runs_every_contender_that_is_installed():
+    sizes = ["--num-envs=8", "--num-steps=4", "--num-minibatches=2", "--iterations=3"]
+    results = run("throughput", "--env-id=Pendulum-v1", *sizes, "--repeats=1", "--no-compile")
+    contenders = results["tasks"]["Pendulum-v1, 8 × 4"]["contenders"]
+    peers = filter(importlib.util.find_spec, ["stable_baselines3", "rl_games", "jax", "rejax"])
+    assert contenders.keys() == {"adam", "muon", "pool", *peers}
+    assert all(result["steps_per_second"] > 0 for result in contenders.values())
+    assert Path("out.png").exists()
+
+
+def test_start_up():
+    times = run("start_up", "--tasks", "CartPole-v1", "--no-compile")["tasks"]["CartPole-v1"]
+    assert times.keys() == {"cold", "warm", "second"} and times["second"]["seconds"] > 0
+
+
+def test_scores():
+    flags = "--no-compile --total-timesteps 2e4"
+    results = run("scores", "--tasks", "CartPole-v1", "--seeds", "1", f"--flags={flags}")
+    (result,) = results["flags"][flags]["CartPole-v1"].values()
+    assert result["curve"][0][0] == 0 and result["curve"][-1][1] == pytest.approx(result["score"])
+
+
+def test_time_to_score():
+    flags = ["--tasks", "LunarLander-v3", "--goal=-100000", "--no-compile"]
+    times = run("time_to_score", *flags)["tasks"]["LunarLander-v3, seed 1"]
+    assert all(times[who]["reached"] for who in ["cold", "warm", "stable_baselines3"])
+
+
+def test_the_comparison_of_the_algorithms():
+    results = run("algorithms", "--tasks", "CartPole-v1", "--seeds", "1", "--total-timesteps=1")
+    assert len(results["runs"]) == 7 * 3 + 3 and Path("objective.png").exists()
 
 
 def test_coverage_tells_training_from_refusal():

@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import random
+import re
 import shutil
 import signal
 import threading
@@ -11,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SMALL, assert_same, checkpoint, curve, events, python, wait_for
+from helpers import ROOT, SMALL, checkpoint, curve, events, python, wait_for
 from PIL import Image
 from toys import toys
 
@@ -20,8 +22,9 @@ def logged_steps(folder):
     return [event.step for event in events(folder).Scalars("charts/SPS")]
 
 
-def test_a_checkpoint_of_format_1_still_opens_and_resumes(ppo):
-    shutil.copytree(ROOT / "tests" / "fixtures" / f"{ppo.SCRIPT}_format_1", "run")
+@pytest.mark.parametrize(("version", "optimizer"), [(1, "adam"), (2, "muon")])
+def test_a_checkpoint_of_each_format_opens_and_resumes(ppo, version, optimizer):
+    shutil.copytree(ROOT / "tests" / "fixtures" / f"{ppo.SCRIPT}_format_{version}", "run")
     expected, agent = json.loads(Path("run/expected.json").read_text()), ppo.load_agent("run")
     obs = torch.tensor(expected["observations"])
     torch.testing.assert_close(agent(obs), torch.tensor(expected["actions"]))
@@ -29,14 +32,29 @@ def test_a_checkpoint_of_format_1_still_opens_and_resumes(ppo):
     before = checkpoint("run")
     ppo.train(ppo.Args(resume="run", total_timesteps=before["global_step"] + 1))
     assert checkpoint("run")["optimizer"]["steps"] > before["optimizer"]["steps"] > 0
+    assert checkpoint("run")["args"]["optimizer"] == optimizer
+
+
+def test_format_1_opens_with_numpys_numbers_in_it(ppo):
+    """It kept some as they were, and turned others into text."""
+    saved = checkpoint(ROOT / "tests" / "fixtures" / f"{ppo.SCRIPT}_format_1")
+    args = saved["args"]
+    args |= {"num_envs": str(args["num_envs"]), "hidden_sizes": [*map(str, args["hidden_sizes"])]}
+    Path("run").mkdir()
+    step = saved["global_step"]
+    torch.save(
+        saved | {"gain": np.float64(1.5), "global_step": np.int64(step)}, "run/checkpoint.pt"
+    )
+    assert ppo.train(ppo.Args(resume="run", total_timesteps=step + 1))["global_step"] > step
+    assert type(checkpoint("run")["gain"]) is float
 
 
 def test_a_fresh_process_scores_a_saved_policy_the_same(ppo, small):
     summary = ppo.train(small(ppo, eval_episodes=3, run_dir="run"))
-    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    before = files("run")
     scores = json.loads(python(ppo.__file__, "--evaluate", "run").stdout)
     assert scores.items() <= summary.items() and scores["eval_episodes"] == 3
-    assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
+    assert files("run") == before
 
 
 def test_a_resumed_run_goes_on(ppo, small):
@@ -48,15 +66,21 @@ def test_a_resumed_run_goes_on(ppo, small):
     assert checkpoint("run")["optimizer"]["steps"] == 8 * 2 * summary["args"]["update_epochs"]
 
 
-def test_resuming_a_finished_run_changes_nothing(ppo, small):
-    ppo.train(small(ppo, run_dir="run"))
-    before = checkpoint("run")
-    assert ppo.train(ppo.Args(resume="run"))["global_step"] == 512
-    for part in ["agent", "optimizer"]:
-        assert_same(checkpoint("run")[part], before[part])
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15)])
+@pytest.mark.parametrize("budget", [{}, {"total_timesteps": 100}])
+def test_resuming_a_finished_run_says_so_and_changes_nothing(ppo, small, capsys, budget):
+    summary = ppo.train(small(ppo, run_dir="run"))
+    before = files("run")
+    assert ppo.train(ppo.Args(resume="run", **budget)) == summary and files("run") == before
+    assert re.search("is finished.*--total-timesteps.*--init-from", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGHUP, -1)]
+)
 def test_a_signal_saves_the_run(ppo, spawn, number, status):
     process = spawn(ppo.__file__, *SMALL, "--total-timesteps", "1e9", "--run-dir", "run")
     wait_for(Path("run/checkpoint.pt").exists)
@@ -64,6 +88,7 @@ def test_a_signal_saves_the_run(ppo, spawn, number, status):
     process.send_signal(number)
     output = process.communicate(timeout=60)[0]
     assert process.returncode == status and "--resume run" in output and "Traceback" not in output
+    assert "stopping: saving" in output
     assert checkpoint("run")["global_step"] == logged_steps("run")[-1] > 128
 
 
@@ -72,12 +97,12 @@ def test_a_run_killed_while_saving_resumes_from_its_previous_checkpoint(ppo, spa
     code = f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
 import os, {ppo.SCRIPT} as ppo
-save = ppo.Run.save
-def save_into_a_pipe(run):
-    if run.step > 128:
+save = ppo.save
+def save_into_a_pipe(checkpoint, folder):
+    if checkpoint["global_step"] > 128:
         os.mkfifo("run/checkpoint.partial")
-    save(run)
-ppo.Run.save = save_into_a_pipe
+    save(checkpoint, folder)
+ppo.save = save_into_a_pipe
 ppo.main()
 """
     process = spawn(
@@ -107,8 +132,7 @@ def test_a_full_disk_spares_the_last_checkpoint(ppo, small, monkeypatch):
     assert checkpoint("run")["global_step"] == 512
 
 
-def test_nan_from_the_environment_stops_the_run(ppo, small, monkeypatch):
-    monkeypatch.setattr(ppo, "CHECKPOINT_SECONDS", 0)
+def test_nan_from_the_environment_stops_the_run(ppo, small):
     envs = toys(ppo, reward=lambda toy, actions: np.nan if len(toy.actions) > 16 else 1.0)
     with pytest.raises(ppo.RunError, match="step 384: NaN or infinity from the environment"):
         ppo.train(small(ppo, run_dir="run"), envs)
@@ -125,7 +149,8 @@ def test_train_leaves_the_process_as_it_found_it(ppo, small):
     def state():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
         settings = torch.get_num_threads(), torch.backends.cudnn.deterministic
-        return handlers, settings, torch.get_rng_state().tolist(), threading.active_count()
+        draws = torch.get_rng_state().tolist(), random.getstate(), repr(np.random.get_state())
+        return handlers, settings, draws, threading.active_count()
 
     ppo.train(small(ppo))  # tqdm starts one thread, once
     torch.set_num_threads(3)
@@ -166,15 +191,15 @@ def test_a_resume_that_ends_the_steering_forgets_its_factor(ppo, small, change):
 
 def test_a_resume_with_another_algorithm_gets_its_epochs_back(ppo, small):
     ppo.train(small(ppo, algorithm="actor_critic", run_dir="run"))
-    same = ppo.train(ppo.Args(resume="run"))["args"]
+    same = ppo.train(ppo.Args(resume="run", total_timesteps=640))["args"]
     assert (same["update_epochs"], same["gae_lambda"]) == (1, 0)
-    other = ppo.train(ppo.Args(resume="run", algorithm="ppo"))["args"]
+    other = ppo.train(ppo.Args(resume="run", total_timesteps=768, algorithm="ppo"))["args"]
     assert (other["update_epochs"], other["gae_lambda"]) == (ppo.Args().update_epochs, 0.95)
 
 
 def test_a_policy_is_scored_where_its_training_would_not_fit(ppo, small, monkeypatch):
     ppo.train(small(ppo, run_dir="run"))
-    monkeypatch.setattr(ppo, "bytes_per_env", lambda args: 1e15)
+    monkeypatch.setattr(ppo, "free_memory", lambda: 1)
     assert ppo.train(ppo.Args(evaluate="run", eval_episodes=2))["eval_episodes"] == 2
 
 

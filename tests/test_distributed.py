@@ -1,12 +1,12 @@
 """Real processes under torchrun, on Gloo over the loopback address."""
 
-import contextlib
 import json
 import os
 import signal
 import socket
 from pathlib import Path
 
+import joblib
 import pytest
 import ranks
 import torch
@@ -106,14 +106,20 @@ def test_a_restart_that_only_another_node_counted_goes_on(small, spawn, torchrun
     assert "step 640," in output and "step 128," not in output
 
 
-def test_ranks_take_separate_cores_and_give_them_back(ppo, monkeypatch):
-    every, shares = os.sched_getaffinity(0), []
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+def test_ranks_share_the_cores(ppo, monkeypatch):
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 16)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert ppo.cores() == 4
+
+
+def test_a_refusal_ends_every_rank_with_its_message(spawn, torchrun, monkeypatch):
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": torchrun[-1].split("=")[1], "WORLD_SIZE": "2"}
+    nodes = []
     for rank in "01":
-        monkeypatch.setenv("LOCAL_RANK", rank)
-        with contextlib.ExitStack() as cleanup:
-            ppo.enter_process(torch.device("cpu"), cleanup)
-            shares.append(os.sched_getaffinity(0))
-        assert os.sched_getaffinity(0) == every
-    assert [len(share) for share in shares] == [max(1, len(every) // 2)] * 2
-    assert len(every) == 1 or not shares[0] & shares[1]
+        for name, value in (job | {"RANK": rank}).items():
+            monkeypatch.setenv(name, value)
+        nodes.append(spawn(ppo_discrete.__file__, *SMALL, "--resume=nowhere"))
+    for node in nodes:
+        output = node.communicate(timeout=120)[0]
+        assert "error: there is no nowhere" in output and "Traceback" not in output
+        assert node.returncode == 1

@@ -1,11 +1,18 @@
 """What the trainers rely on in envpool, so that an upgrade that changes it fails loudly."""
 
+import importlib
+from functools import partial
+
 import numpy as np
 import pytest
+
+import ppo_continuous
+import ppo_discrete
 
 
 def pools(ppo, env_id, num_envs=4, seed=0, **options):
     env = ppo.Pools(env_id, num_envs, seed, options)
+    env.step = lambda actions: env.send(actions) or env.recv()
     return env, env.reset()[0]
 
 
@@ -21,34 +28,61 @@ def test_a_time_limit_returns_the_final_observation_and_the_next_step_resets(ppo
     assert not info["elapsed_step"].any()
 
 
-@pytest.mark.parametrize("cores", [2, 3, 16])
-@pytest.mark.parametrize(("env_id", "shape"), [("CartPole-v1", ()), ("Hopper-v4", (3,))])
-def test_several_pools_reproduce_one(ppo, monkeypatch, env_id, shape, cores):
+@pytest.mark.parametrize("cores", [3, 16])
+def test_several_pools_reproduce_one(ppo, monkeypatch, cores):
     played = []
     for count in (1, cores):
         monkeypatch.setattr(ppo, "cores", lambda count=count: count)
-        env, _ = pools(ppo, env_id, 7)
-        actions = np.random.default_rng(0).integers(2, size=(40, 7, *shape))
-        rows = np.array([1, 5, 6])
+        env, _ = pools(ppo, "CartPole-v1", 1025)
+        assert (len(env.pools) > 1) == (count > 1)
+        actions = np.random.default_rng(0).integers(2, size=(40, 1025))
+        rows = np.array([1, 600, 1024])
         played.append([env.step(action)[:4] for action in actions] + [env.restart(rows)[0]])
     np.testing.assert_equal(*played)
 
 
 @pytest.mark.parametrize(
-    ("env_id", "cores", "threads"),
+    ("env_id", "envs", "cores", "threads"),
     [
-        ("CartPole-v1", 2, [1, 1]),
-        ("CartPole-v1", 16, [4, 4, 4, 4]),
-        ("Hopper-v4", 1, [1]),
-        ("Hopper-v4", 2, [2]),
-        ("Hopper-v4", 8, [4, 4]),
-        ("Hopper-v4", 32, [8, 8, 8, 8]),
+        ("CartPole-v1", 512, 2, [1]),
+        ("CartPole-v1", 512, 16, [4, 4]),
+        ("CartPole-v1", 2048, 16, [1] * 8),
+        ("Hopper-v4", 8, 1, [1]),
+        ("Hopper-v4", 8, 2, [2]),
+        ("Hopper-v4", 8, 32, [8]),
     ],
 )
-def test_only_slow_simulators_share_a_queue_on_few_cores(ppo, monkeypatch, env_id, cores, threads):
+def test_only_slow_simulators_share_a_queue(monkeypatch, env_id, envs, cores, threads):
+    ppo = ppo_discrete if env_id == "CartPole-v1" else ppo_continuous
     monkeypatch.setattr(ppo, "cores", lambda: cores)
-    env, _ = pools(ppo, env_id, 8)
+    env, _ = pools(ppo, env_id, envs)
     assert [pool.config["num_threads"] for pool in env.pools] == threads
+
+
+def test_pools_served_in_turn_fill_their_own_columns(ppo, start):
+    """Replaying the recorded actions in one pool gives the recorded observations."""
+    run = start(ppo)
+    halves = [ppo.Envs(ppo.build_envs(run.args, 8, seed), 0) for seed in (0, 8)]
+    collector = ppo.Collector(run.networks, halves, 30)
+    rollout = collector.rollout
+    collector.collect(partial(ppo.act, run.networks, rollout.flat()))
+    env, first = pools(ppo, run.args.env_id, 16)
+    actions = [run.networks.actions.for_env(action).numpy() for action in rollout.action[:-1]]
+    obs, reward, terminated = zip(*[env.step(action)[:3] for action in actions], strict=True)
+    np.testing.assert_array_equal(rollout.obs, [first, *obs])
+    np.testing.assert_array_equal(rollout.reward[:-1], reward)
+    np.testing.assert_array_equal(rollout.terminated[:-1], terminated)
+
+
+def test_a_pool_that_resets_in_the_same_step_loses_no_step(start):
+    env_id = "Craftax-Classic-Symbolic-AutoReset-v1"
+    ppo_discrete.load_egl()
+    if env_id not in importlib.import_module("envpool").list_all_envs():
+        pytest.skip("needs envpool 1.2.7")
+    run = start(ppo_discrete, env_id=env_id, env_kwargs={"max_episode_steps": 3})
+    run.fill()
+    assert run.rollout.valid[:-1].all()
+    assert run.rollout.terminated[:-1, 0].nonzero().flatten().tolist() == [2, 5]
 
 
 def test_environment_i_has_seed_plus_i(ppo):

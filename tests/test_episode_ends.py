@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode
-from helpers import assert_same, checkpoint, curve, fill, steps
+from helpers import assert_same, checkpoint, curve
 from toys import toys
 
 MODES = [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP]
@@ -23,7 +23,7 @@ def test_the_value_of_a_reward_of_one_for_five_steps(ppo, small, mode, terminate
 @pytest.mark.parametrize("mode", MODES)
 def test_a_time_limit_bootstraps_from_the_final_observation(ppo, start, mode):
     run = start(ppo, toys(ppo, mode=mode), gamma=0.9)
-    fill(run, ppo, *steps(run, ppo)[:2])
+    run.fill()
     first, final = run.agent.value(torch.tensor([[0.0, 7.0], [5.0, 7.0]]))
     assert abs(first - final) > 0.01
     torch.testing.assert_close(run.rollout.target[4], (1 + 0.9 * final).expand(16))
@@ -40,10 +40,9 @@ def test_what_the_filler_step_pays_changes_nothing(ppo, small):
 
 def test_an_end_on_the_last_step_makes_the_next_rollout_begin_with_a_filler(ppo, start):
     run = start(ppo, toys(ppo, lengths=(8, 100)))
-    act, advantages, _ = steps(run, ppo)
-    fill(run, ppo, act, advantages)
+    run.fill()
     assert run.rollout.valid[:-1].all()
-    fill(run, ppo, act, advantages)
+    run.fill()
     assert run.rollout.valid[0].tolist() == [False, True] * 8
     assert run.rollout.valid[1:-1].all()
 
@@ -52,13 +51,14 @@ def test_first_episodes_are_cut_so_that_they_do_not_run_in_step(start, small):
     import ppo_continuous as ppo
 
     run = start(ppo, num_envs=64, num_steps=200)
-    fill(run, ppo, *steps(run, ppo)[:2])
-    assert len(run.envs.episode[2].unique()) == 16
+    run.fill()
+    assert len(np.unique(run.envs.tally.lengths)) == 16
     assert (~run.rollout.valid[:-1]).sum(0).max() == 1
     # Every valid row is a real transition: Pendulum's angle follows from its speed.
-    obs, valid = run.rollout.obs, run.rollout.valid[:-1]
+    obs = run.rollout.obs
+    valid = run.rollout.valid[:-1] & (obs[1:, :, 2].abs() < 8)  # the speed shown is clipped at 8
     angle = torch.atan2(obs[..., 1], obs[..., 0])
-    assert (angle[:-1] + 0.05 * obs[1:, :, 2] - angle[1:])[valid].div(2).sin().abs().max() < 0.02
+    assert (angle[:-1] + 0.05 * obs[1:, :, 2] - angle[1:])[valid].div(2).sin().abs().max() < 1e-4
     ppo.train(small(ppo, num_envs=64, num_steps=100, total_timesteps=64 * 400, run_dir="run"))
     assert np.unique(curve("run", "charts/episodic_length")).tolist() == [
         200

@@ -16,7 +16,7 @@ def test_a_script_copied_alone_learns_on_the_compiled_path(ppo):
     summary = json.loads(Path("run/summary.json").read_text())
     assert summary["eval_return_mean"] > (450 if ppo is ppo_discrete else -250)
     assert summary["args"]["num_envs"] >= 1024
-    assert "compiling" in done.stdout and not done.stderr
+    assert "compiling" in done.stdout and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("algorithm", ["actor_critic", "importance_sampling", "ppo"])

@@ -5,7 +5,6 @@ import math
 
 import pytest
 import torch
-from helpers import fill, steps
 from toys import toys
 
 ALGORITHMS = ["actor_critic", "importance_sampling", "ppo"]
@@ -33,16 +32,12 @@ def test_the_six_regions_of_the_clipped_objective(ppo, advantage, ratio, value, 
 
 def test_the_algorithms_share_their_gradient_at_ratio_one(ppo, start):
     run = start(ppo)
-    fill(run, ppo, *steps(run, ppo)[:2])
-    batch = ppo.Rollout(*[x.flatten(0, 1) for x in run.rollout])
-    weights, gradient = (
-        dict(run.agent.networks.named_parameters()),
-        torch.func.grad(ppo.loss, has_aux=True),
-    )
-    first, *others = (
-        gradient(weights, run.agent, batch, ppo.Args(algorithm=name, bf16=False))[0]
-        for name in ALGORITHMS
-    )
+    run.fill()
+    batch = run.rollout.flat()
+    weights = dict(run.networks.named_parameters())
+    gradient = torch.func.grad(run.loss, has_aux=True)
+    each = [run.settings._replace(algorithm=name) for name in ALGORITHMS]
+    first, *others = (gradient(weights, batch, settings)[0] for settings in each)
     assert first["actor_head.weight"].abs().max() > 0.1
     for other in others:
         torch.testing.assert_close(other, first, rtol=1e-4, atol=1e-4)
@@ -61,7 +56,7 @@ def trajectories(ppo, theta):
     for later_states in itertools.product([0, 1], repeat=2):
         states = torch.tensor([0, *later_states]).expand_as(actions)
         out = theta[states.flatten()]
-        policy = ppo.Policy((out,)) if discrete else ppo.Policy(out[:, :1], out[:, 1:] / 4)
+        policy = ppo.Policy(out[:, None]) if discrete else ppo.Policy(out[:, :1], out[:, 1:] / 4)
         to_one = 0.5 + 0.4 * torch.sin(actions[:, :2].double() - 0.5)
         moves = to_one.where(states[:, 1:] == 1, 1 - to_one).prod(1) * width**3
         returns = (torch.cos(actions.double() + states) + 2 * states).sum(1)
@@ -99,7 +94,10 @@ def test_the_product_of_ratios_gives_the_new_policys_return(ppo):
 def test_samples_and_entropy_follow_the_distribution(ppo):
     out = torch.tensor([[0.5, -1.0, 0.0]]).expand(40_000, 3)
     if ppo.SCRIPT == "ppo_discrete":
-        policy, reference = ppo.Policy((out,)), torch.distributions.Categorical(logits=out[:, None])
+        policy, reference = (
+            ppo.Policy(out[:, None]),
+            torch.distributions.Categorical(logits=out[:, None]),
+        )
     else:
         policy, reference = ppo.Policy(out, out[0]), torch.distributions.Normal(out, out.exp())
     action = policy.sample()
@@ -111,10 +109,9 @@ def test_samples_and_entropy_follow_the_distribution(ppo):
 @pytest.mark.parametrize("valid_rows", [0, 1])
 def test_a_minibatch_with_almost_no_valid_rows_stays_finite(ppo, start, valid_rows):
     run = start(ppo, toys(ppo))
-    act, advantages, learn = steps(run, ppo)
-    fill(run, ppo, act, advantages)
+    run.fill()
     run.rollout.valid.view(-1)[valid_rows:] = False
-    advantages()
+    run.advantages()
     run.optimizer.learning_rate.fill_(1e-3)
-    metrics, _ = ppo.update(run.rollout, run.order, learn, run.args)
-    assert all(x.isfinite().all() for x in [metrics, *run.agent.parameters()])
+    metrics, _ = run.update()
+    assert all(x.isfinite().all() for x in [*metrics, *run.agent.parameters()])

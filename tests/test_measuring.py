@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 import termios
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, curve, events, fill, steps
+from helpers import SMALL, curve, events
 from toys import toys
 
 import ppo_continuous
@@ -45,7 +46,7 @@ def test_progress_shows_before_any_episode_ends(ppo, small, capsys):
     assert curve("run", "charts/reward_per_step") == [1] * 4
     assert "charts/episodic_return" not in events("run").Tags()["scalars"]
     out, err = capsys.readouterr()
-    assert "no episode yet, reward/step 1" in out and "on cpu" in out
+    assert "no episode ended, reward/step 1" in out and "on cpu" in out
     assert "\r" not in out and not err
 
 
@@ -57,7 +58,7 @@ def test_the_step_count_is_rounded_up_to_whole_batches(ppo, small, asked, done):
 
 def test_seeds_share_no_environment(ppo, start):
     runs = [start(ppo, seed=seed, num_envs=512) for seed in (1, 2)]
-    states = torch.cat([run.envs.obs for run in runs])
+    states = torch.cat([torch.as_tensor(run.envs.obs) for run in runs])
     assert len(states.unique(dim=0)) == 1024
 
 
@@ -93,19 +94,21 @@ def test_the_default_folder_is_named_after_the_run(ppo, small):
 def test_atari_learns_from_lives_and_logs_whole_games(start):
     ppo = ppo_discrete
     run = start(ppo, env_id="SpaceInvaders-v5", num_envs=1, num_steps=900)
-    fill(run, ppo, *steps(run, ppo)[:2])
+    run.fill()
     assert run.rollout.obs.dtype == torch.uint8
-    games, score, _ = run.envs.finished[:, 0].tolist()
+    tally = run.envs.tally
+    games, score = tally.counts["charts/episodic_return"], tally.sums["charts/episodic_return"]
     assert 1 <= games <= run.rollout.terminated.sum() // 3  # a game has three lives
     assert run.rollout.reward.max() == 1
-    total = score + run.envs.episode[1, 0]  # an alien is worth 5 to 30 points
+    total = score + tally.returns[0]  # an alien is worth 5 to 30 points
     assert total % 5 == 0 and total >= 5 * run.rollout.reward.sum() > 0
 
 
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (24, 140))
-    command = [sys.executable, ppo_continuous.__file__, *SMALL, "--total-timesteps", "1e4"]
+    termios.tcsetwinsize(theirs, (24, 80))
+    command = [sys.executable, ppo_continuous.__file__, *SMALL, "--total-timesteps", "1e3"]
+    command += ["--env-kwargs", "max_episode_steps", "4"]
     process, shown = subprocess.Popen([*command, "--eval-episodes", "0"], stderr=theirs), b""
     os.close(theirs)
     with contextlib.suppress(OSError):  # raised when the other side closes
@@ -113,6 +116,7 @@ def test_a_terminal_gets_a_progress_bar():
             shown += chunk
     assert process.wait() == 0
     assert all(part in shown.decode() for part in ["\r", "100%", "left", "steps/s", "return -"])
+    assert max(map(len, re.split("[\r\n]", shown.decode()))) <= 80
 
 
 @pytest.mark.parametrize(("given", "used"), [({}, 0.99), ({"gamma": 0.997}, 0.997)])

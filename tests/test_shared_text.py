@@ -9,22 +9,36 @@ from helpers import ROOT, python
 import ppo_continuous
 import ppo_discrete
 
-DIFFERENT = {"SCRIPT", "VECTOR_DEFAULTS", "HIGHEST_RATE", "ACTIVATION"}
-DIFFERENT |= {"Policy", "Actions", "describe_actions"}
+DIFFERENT = {"SCRIPT", "VECTOR_DEFAULTS", "HIGHEST_RATE", "ACTIVATION", "LARGE_FAMILIES"}
+DIFFERENT |= {"Policy", "Actions", "SpaceActions", "describe_actions"}
+
+
+# An `if` on one of these can be reached by one kind of action alone.
+ONE_SIDED = {
+    ppo_discrete: ["'atari'", "'lives'", "'legal_action_mask'"],
+    ppo_continuous: ["'mujoco'"],
+}
 
 
 def shared_lines(module):
     """The script without its docstring, its own definitions and the defaults in Args."""
     source = Path(module.__file__).read_text()
-    lines, (docstring, *nodes) = source.splitlines(), ast.parse(source).body
-    for node in reversed(nodes):
-        name = node.targets[0].id if isinstance(node, ast.Assign) else getattr(node, "name", "")
-        span = slice(node.lineno - 1, node.end_lineno)
+    lines, tree = source.splitlines(), ast.parse(source)
+    own = [tree.body[0]]
+    for node in tree.body:
+        target = getattr(node, "targets", [getattr(node, "target", node)])[0]
+        name = getattr(target, "id", getattr(node, "name", ""))
         if name in DIFFERENT:
-            lines[span] = [name]
+            own.append(node)
         elif name == "Args":
-            lines[span] = [re.sub(r" = .*  #", " #", line) for line in lines[span]]
-    return lines[docstring.end_lineno :]
+            for i in range(node.lineno, node.end_lineno):
+                lines[i] = re.sub(r"None: .*", "", re.sub(r" = .*  #", " #", lines[i]))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If) and any(w in ast.unparse(node.test) for w in ONE_SIDED[module]):
+            own.append(node)
+    for node in own:
+        lines[node.lineno - 1 : node.end_lineno] = [""] * (node.end_lineno - node.lineno + 1)
+    return [line.replace("SpaceActions", "Actions") for line in lines if line]
 
 
 def test_the_scripts_share_their_text():

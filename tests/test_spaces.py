@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import fill, steps
 from toys import action_space_for, toys
 
 import ppo_continuous
@@ -45,6 +44,11 @@ def samplers(*arguments, mode="NextStep"):
     return make_envs
 
 
+def assert_ratios_are_one(run):
+    (rows,) = run.rollout.flat().valid.nonzero(as_tuple=True)
+    torch.testing.assert_close(run.learn(rows)[1], torch.ones(len(rows)))
+
+
 def pixels(*shape):
     return spaces.Box(0, 255, shape, np.uint8)
 
@@ -55,6 +59,10 @@ OBSERVATIONS = {
     "rank 3": (spaces.Box(-1, 1, (2, 3, 4), np.float64), 24, False),
     "channels first": (pixels(2, 40, 50), 4000, True),
     "channels last": (pixels(50, 36, 3), 5400, True),
+    "grey": (pixels(40, 50), 2000, True),
+    "stacked colour": (pixels(2, 36, 40, 3), 8640, True),
+    "stacked colour, channels first": (pixels(2, 3, 36, 40), 8640, True),
+    "empty part": (spaces.Dict(a=spaces.Box(0, 1, (0,)), b=spaces.Box(0, 1, (2,))), 2, False),
     "tiny image": (pixels(7, 7, 3), 147, False),
     "discrete": (spaces.Discrete(5, start=-2), 5, False),
     "binary": (spaces.MultiBinary((2, 3)), 6, False),
@@ -71,7 +79,46 @@ def test_observations(ppo, small, name):
     assert ppo.train(args, make_envs)["eval_return_mean"] == 3
     agent, envs = ppo.load_agent(args.run_dir), make_envs(3, 0)
     assert (agent.task.obs_size, bool(agent.task.image)) == (size, convolves)
-    assert envs.action_space.contains(agent(envs.reset()[0]).numpy())
+    batch = envs.reset()[0]
+    assert envs.action_space.contains(agent(batch).numpy())
+    assert envs.action_space.contains(agent.sample(batch).numpy())
+    one = next(gym.vector.utils.iterate(envs.observation_space, batch))
+    torch.testing.assert_close(agent(one), agent(batch)[0])
+    torch.testing.assert_close(agent.value(one), agent.value(batch)[0])
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (2, 5), (3, 2), (4, 3, 2), (4, 1, 2, 3), (12,)])
+def test_an_observation_of_another_shape_is_refused(ppo, start, shape):
+    agent = start(ppo, samplers(spaces.Box(0, 1, (2, 3)), action_space_for(ppo))).agent
+    with pytest.raises(ppo.RunError, match=r"give \[\[2, 3\]\], or a batch"):
+        agent(np.zeros(shape))
+
+
+def random_space(rng, depth=0):
+    shape = tuple(rng.integers(1, 4, rng.integers(3)).tolist())
+    kinds = [
+        lambda: spaces.Box(-2, 2, shape, rng.choice([np.float32, np.float64, np.int32])),
+        lambda: pixels(*shape),
+        lambda: spaces.Discrete(rng.integers(1, 5), start=rng.integers(-2, 3)),
+        lambda: spaces.MultiBinary(shape or 2),
+        lambda: spaces.MultiDiscrete(rng.integers(2, 5, shape or 2)),
+        lambda: spaces.Dict({key: random_space(rng, depth + 1) for key in "ba"}),
+        lambda: spaces.Tuple([random_space(rng, depth + 1) for _ in range(rng.integers(1, 4))]),
+    ]
+    return kinds[rng.integers(5 * (depth == 0), 7 if depth < 3 else 5)]()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_random_nested_space_trains_and_survives_a_checkpoint(ppo, small, seed):
+    make_envs = samplers(random_space(np.random.default_rng(seed)), action_space_for(ppo))
+    ppo.train(small(ppo, num_envs=2, total_timesteps=32, run_dir="run"), make_envs)
+    envs = make_envs(3, 0)
+    batch = envs.reset(seed=seed)[0]
+    values = ppo.load_agent("run").value(batch)
+    singles = gym.vector.utils.iterate(envs.observation_space, batch)
+    torch.testing.assert_close(torch.stack([*map(ppo.load_agent("run").value, singles)]), values)
+    ppo.train(ppo.Args(resume="run", total_timesteps=48), make_envs)
+    assert values.isfinite().all() and not torch.equal(ppo.load_agent("run").value(batch), values)
 
 
 def test_an_image_is_the_same_with_its_channels_first_or_last(ppo):
@@ -97,6 +144,7 @@ def test_the_actor_does_not_see_the_privileged_state(ppo, start):
     ("space", "combinations"),
     [
         (spaces.Discrete(3, start=-1), 3),
+        (spaces.MultiBinary((2, 2)), 16),
         (spaces.MultiDiscrete([2, 3], start=[5, -1]), 6),
         (spaces.Box(np.array([[1], [0]]), np.array([[2], [1]]), dtype=np.int16), 4),
     ],
@@ -113,13 +161,12 @@ def test_the_environment_gets_a_clipped_action_and_the_ratio_the_sample(start):
     ppo, low, high = ppo_continuous, np.array([0, -0.4, -np.inf]), np.array([10, 0.4, np.inf])
     envs = toys(ppo, action_space=spaces.Box(low, high, dtype=np.float64))
     run = start(ppo, envs)
-    act, advantages, learn = steps(run, ppo)
-    fill(run, ppo, act, advantages)
+    run.fill()
     sample = run.rollout.action[:-1].numpy()
     assert (abs(sample[..., :2]) > 1).sum() > 10
     expected = np.clip(sample * [5, 0.4, 1] + [5, 0, 0], low, high)
     np.testing.assert_allclose(envs.built[-1].actions, expected, atol=1e-6)
-    torch.testing.assert_close(learn(torch.arange(64))[1], torch.ones(64))
+    assert_ratios_are_one(run)
 
 
 MASKS = {
@@ -136,14 +183,13 @@ def test_masks_are_obeyed_when_acting_learning_and_evaluating(small, start, name
     make_envs = samplers(space, actions, legal)  # these fail on an illegal move
     assert ppo.train(small(ppo, eval_episodes=8), make_envs)["eval_return_mean"] == 3
     run = start(ppo, make_envs)
-    act, advantages, learn = steps(run, ppo)
-    fill(run, ppo, act, advantages)
-    torch.testing.assert_close(learn(torch.arange(128))[1], torch.ones(128))
+    run.fill()
+    assert_ratios_are_one(run)
 
 
 def test_a_mask_in_the_info_is_obeyed(start):
     ppo = ppo_discrete
     run = start(ppo, env_id="Play2048-v1", num_steps=60)
-    fill(run, ppo, *steps(run, ppo)[:2])
+    run.fill()
     mask, action = run.rollout.obs[run.rollout.valid][:, :4], run.rollout.action[run.rollout.valid]
     assert (mask == 0).any() and mask.gather(1, action).all()

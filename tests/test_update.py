@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import assert_same, checkpoint, curve, fill, steps
+from helpers import assert_same, checkpoint, curve
 from toys import toys
 
 
@@ -15,28 +15,27 @@ def test_at_learning_rate_zero_every_ratio_is_one(ppo, small, bf16):
 
 
 def test_learning_equals_backward_clipping_and_torchs_adam(ppo, start):
-    run = start(ppo, max_grad_norm=0.05)
-    act, advantages, learn = steps(run, ppo)
-    fill(run, ppo, act, advantages)
+    run = start(ppo, max_grad_norm=0.05, optimizer="adam")
+    run.fill()
     weights = {k: w.clone().requires_grad_() for k, w in run.agent.networks.named_parameters()}
     reference = torch.optim.Adam(weights.values(), 1e-3, eps=1e-5)
     run.optimizer.learning_rate.fill_(1e-3)
     for rows in torch.randperm(144).view(4, -1):
         batch = ppo.Rollout(*[x.flatten(0, 1)[rows] for x in run.rollout])
         reference.zero_grad()
-        (ppo.loss(weights, run.agent, batch, run.args)[0] / batch.valid.sum()).backward()
+        (run.loss(weights, batch)[0] / batch.valid.sum()).backward()
         assert torch.nn.utils.clip_grad_norm_(weights.values(), 0.05) > 0.05
         reference.step()
-        learn(rows)
+        run.learn(rows)
     torch.testing.assert_close(dict(run.agent.networks.named_parameters()), weights)
 
 
 def test_an_uneven_batch_uses_each_sample_once_an_epoch(ppo, start):
     run = start(ppo, toys(ppo, lengths=(99,)), num_minibatches=7, update_epochs=1)
-    act, advantages, learn = steps(run, ppo)
-    fill(run, ppo, act, advantages)
-    ppo.update(run.rollout, run.order, learn, run.args)
-    rows = run.order.flatten()
+    run.fill()
+    seen = []
+    ppo.update(run.rollout, lambda rows: seen.append(rows) or run.learn(rows), run.args)
+    rows = torch.stack(seen).flatten()
     assert sorted(rows[run.rollout.valid.flatten()[rows]].tolist()) == list(range(128))
     assert run.optimizer.steps == 7
 
@@ -54,7 +53,7 @@ def test_how_many_epochs_an_update_takes(ppo, small, changes, epochs):
     ("steps", "chosen", "used"), [(128, None, 2), (8192, None, 32), (8, 64, 64)]
 )
 def test_a_large_batch_gets_larger_minibatches_not_more(ppo, start, steps, chosen, used):
-    assert len(start(ppo, num_steps=steps, num_minibatches=chosen).order) == used
+    assert start(ppo, num_steps=steps, num_minibatches=chosen).args.num_minibatches == used
 
 
 def test_a_chosen_rate_anneals_linearly_or_stays(ppo, small):
@@ -76,18 +75,18 @@ def test_the_kl_steers_the_rate(ppo, small, goal, direction):
 )
 def test_the_steered_rate_has_a_ceiling(ppo, rate, discrete, continuous):
     highest = discrete if ppo.SCRIPT == "ppo_discrete" else continuous
-    factor, args = 1.0, ppo.Args(learning_rate=rate, adaptive_kl=0.02)
+    factor = 1.0
     for _ in range(20):
-        factor = ppo.steer(factor, 0.0, 1.0, args)
+        factor = ppo.steer(factor, 0.0, 0.02, rate)
     assert rate * factor == pytest.approx(highest)
 
 
 def test_a_clipped_value_gains_nothing_beyond_the_range(ppo, start):
     run = start(ppo, toys(ppo), clip_vloss=True)
-    fill(run, ppo, *steps(run, ppo)[:2])
-    batch = ppo.Rollout(*[x.flatten(0, 1) for x in run.rollout])
+    run.fill()
+    batch = run.rollout.flat()
     batch = batch._replace(value=batch.value - 1, target=batch.value)  # V has moved 1, onto y
-    _, (metrics, _) = ppo.loss({}, run.agent, batch, run.args)
+    _, (metrics, _) = run.loss({}, batch)
     assert metrics[1] / batch.valid.sum() == pytest.approx(0.5 * 0.8**2)
 
 
@@ -107,11 +106,44 @@ def test_a_feature_that_never_changes_is_normalised_to_zero(ppo, small):
 
 def test_moving_the_value_normaliser_leaves_the_values_alone(ppo, start):
     agent, obs = start(ppo, toys(ppo)).agent, torch.randn(50, 2)
-    agent.networks.obs_norm.update = lambda *_: None
+    networks, valid = agent.networks, torch.ones(50, dtype=torch.bool)
+    networks.rescale_values(torch.randn(50) + 3, valid)
+    torch.testing.assert_close(agent.value(obs), networks.value_norm.mean.expand(50))  # at first
+    networks.critic_head.weight.normal_(std=0.1)
     before = agent.value(obs)
-    agent.update_normalisers(obs, 30 * torch.randn(50) - 100, torch.ones(50, dtype=torch.bool))
-    assert agent.value_norm.std > 10
+    networks.rescale_values(30 * torch.randn(50) - 100, valid)
+    assert networks.value_norm.std > 10
     torch.testing.assert_close(agent.value(obs), before, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(8, 32), (32, 8), (2, 64)])
+def test_orthogonalising_keeps_the_directions_and_evens_their_lengths(ppo, shape):
+    u, _, v = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    lengths = u.T @ ppo.orthogonalise(u * torch.logspace(0, -2, min(shape)) @ v) @ v.T
+    torch.testing.assert_close(lengths, lengths.diag().diag(), atol=1e-3, rtol=0)
+    assert 0.6 < lengths.diag().min() < lengths.diag().max() < 1.25
+    assert not ppo.orthogonalise(torch.zeros(shape)).any()
+
+
+def test_muon_moves_a_matrix_as_torchs_does(ppo, start):
+    run = start(ppo, optimizer="muon")
+    weight = run.networks.actor[2].weight
+    before, theirs = weight.clone(), weight.clone()
+    options = {"weight_decay": 0, "momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"}
+    reference = torch.optim.Muon([theirs], 0.01, **options)
+    run.optimizer.learning_rate.fill_(0.01)
+    for _ in range(3):
+        gradients = {w: torch.randn_like(w) for w in run.networks.parameters()}
+        run.optimizer.step(torch.cat([g.flatten() for g in gradients.values()]))
+        theirs.grad = gradients[weight]
+        reference.step()
+    assert (weight - theirs).norm() < 0.05 * (weight - before).norm()  # torch's is in bfloat16
+
+
+def test_products_stay_float32_without_bf16(ppo, start):
+    start(ppo, optimizer="adam")
+    x, y = torch.randn(2, 256, 256)
+    assert (x @ y - x.double() @ y.double()).abs().max() < 1e-3
 
 
 def test_the_same_seed_gives_the_same_weights_with_or_without_evaluation(ppo, small):

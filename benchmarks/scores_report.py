@@ -1,0 +1,59 @@
+"""The scores as Markdown tables and a plot."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from suite import SUITE
+
+Runs = dict[str, dict[str, Any]]  # by task, then by seed
+
+
+def kept(run: dict[str, Any]) -> float:
+    """The share of its best evaluation's gain over the untrained policy that a run ends with."""
+    untrained, *later = (score for _, score in run["curve"])
+    return (later[-1] - untrained) / (max(later) - untrained) if max(later) > untrained else 1.0
+
+
+def aggregate(tasks: Runs) -> str:
+    """The mean over tasks, with 0 the untrained policy and 1 the target. Seeds are resampled."""
+    draws: list[np.ndarray] = []
+    means = []
+    for task, seeds in tasks.items():
+        floor = np.mean([run["curve"][0][1] for run in seeds.values()])
+        scores = [(run["score"] - floor) / (SUITE[task].target - floor) for run in seeds.values()]
+        means.append(np.mean(scores))
+        draws.append(np.random.default_rng(len(draws)).choice(scores, (2000, len(scores))).mean(1))
+    low, high = np.percentile(np.mean(draws, 0), [2.5, 97.5])
+    return f"{np.mean(means):.3f} (95% interval {low:.3f} to {high:.3f}) on {len(tasks)} tasks"
+
+
+def table(results: dict[str, Any]) -> str:
+    lines = []
+    for flags, tasks in results["flags"].items():
+        lines += [f"With {flags or 'the defaults'}: {aggregate(tasks)}", ""]
+        lines += ["| task | steps | target | mean | seeds | least gain kept |", "|---" * 6 + "|"]
+        for task in filter(tasks.__contains__, SUITE):
+            runs = [run for _, run in sorted(tasks[task].items())]
+            scores = [run["score"] for run in runs]
+            cells = [task, f"{SUITE[task].steps / 1e6:g}M", f"{SUITE[task].target:g}"]
+            cells += [f"{np.mean(scores):.4g}", ", ".join(f"{score:.4g}" for score in scores)]
+            lines.append(f"| {' | '.join(cells)} | {min(map(kept, runs)):.0%} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+def plot(tasks: Runs, path: Path) -> None:
+    rows = math.ceil(len(tasks) / 4)
+    figure = Figure(figsize=(11, 0.5 + 2 * rows), layout="constrained")
+    for place, task in enumerate(filter(tasks.__contains__, SUITE), 1):
+        axes = figure.add_subplot(rows, min(4, len(tasks)), place)
+        for run in tasks[task].values():
+            steps, scores = np.transpose(run["curve"])
+            axes.plot(steps / 1e6, scores, ".-", color="#1f6fd0", linewidth=1)
+        axes.axhline(SUITE[task].target, color="grey", linestyle=":")
+        axes.set_title(task, fontsize=10)
+    figure.supxlabel("million steps (a line for each seed's evaluations; dotted: target)", size=10)
+    figure.savefig(path, dpi=90)

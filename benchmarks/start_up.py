@@ -1,0 +1,40 @@
+"""Seconds to the first update, and memory then, with an empty compile cache and a filled one.
+
+    python benchmarks/start_up.py
+
+The clock starts with the process. A second `train` in it has other coefficients and another seed.
+"""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tyro
+from common import machine, save
+from contenders import start_up
+from worker import call
+
+OTHER = {"gamma": 0.9, "gae_lambda": 0.8, "clip_coef": 0.1, "ent_coef": 0.02, "seed": 2}
+
+
+def main(
+    tasks: tuple[str, ...] = ("CartPole-v1", "CartpoleSwingup-v1"),
+    compile: bool = True,
+    out: Path = Path("runs/start_up.json"),
+) -> None:
+    results: dict[str, Any] = {}
+    print("| task | cold | warm | a second `train` | MB |\n" + "|---" * 5 + "|")
+    for task in tasks:
+        first = {"compile": compile}
+        with tempfile.TemporaryDirectory() as cache:
+            env = {"TORCHINDUCTOR_CACHE_DIR": cache}
+            (cold,) = call(start_up, task, [first], env=env)
+            warm, second = call(start_up, task, [first, first | OTHER], env=env)
+        results[task] = {"cold": cold, "warm": warm, "second": second}
+        times = " | ".join(f"{run['seconds']:.1f} s" for run in results[task].values())
+        print(f"| {task} | {times} | {cold['megabytes']:.0f} |", flush=True)
+        save(out, {"machine": machine(), "tasks": results})
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)

@@ -1,0 +1,133 @@
+"""However a run ends, its last whole iteration is saved, and it lets go of what it held."""
+
+import errno
+import gc
+import os
+import signal
+import time
+import weakref
+
+import gymnasium as gym
+import pytest
+from helpers import ROOT, SMALL, checkpoint, python
+from toys import toys
+
+
+@pytest.mark.parametrize("again", [{"resume": "run"}, {"run_dir": "run"}])
+def test_a_folder_has_one_owner(ppo, small, again):
+    def intrude(numbers):
+        with pytest.raises(ppo.RunError, match="another run is using|already holds a run"):
+            ppo.train(small(ppo, **{"run_dir": None} | again))
+        return True
+
+    assert ppo.train(small(ppo, run_dir="run"), on_iteration=intrude)["global_step"] == 128
+    assert ppo.train(ppo.Args(resume="run"))["global_step"] == 512
+
+
+def test_a_folder_is_owned_before_its_first_checkpoint(ppo, small):
+    def intrude(toy, actions):
+        if len(toy.actions) == 1:
+            with pytest.raises(ppo.RunError, match="another run is using run"):
+                ppo.train(small(ppo, run_dir="run"))
+        return 1
+
+    assert ppo.train(small(ppo, run_dir="run"), toys(ppo, reward=intrude))["global_step"] == 512
+
+
+def test_an_error_in_the_environment_or_the_callback_loses_no_iteration(ppo, small):
+    envs = toys(ppo, reward=lambda toy, actions: 1 / (28 - len(toy.actions)))
+    with pytest.raises(ZeroDivisionError):
+        ppo.train(small(ppo, run_dir="env"), envs)
+    with pytest.raises(ZeroDivisionError):
+        ppo.train(small(ppo, run_dir="call"), None, lambda n: not 1 / (384 - n["global_step"]))
+    assert checkpoint("env")["global_step"] == checkpoint("call")["global_step"] == 384
+
+
+def test_closed_output_ends_the_run_with_its_work_saved(ppo, spawn):
+    flags = ["--total-timesteps=1e9", "--eval-every=1280", "--eval-episodes=1", "--run-dir=run"]
+    process = spawn(ppo.__file__, *SMALL, *flags)
+    next(line for line in process.stdout if line.startswith("evaluation"))
+    process.stdout.close()
+    assert process.wait(60) != 0 and checkpoint("run")["global_step"] >= 2560
+
+
+def test_a_simulator_that_allows_one_instance(ppo, small):
+    def make_envs(num_envs, seed):
+        assert not taken, "the simulator is in use"
+        env = toys(ppo)(num_envs, seed)
+        taken.append(env)
+        env.close = taken.clear
+        return env
+
+    taken = []
+    with pytest.raises(ppo.RunError, match="simulator is in use.*--eval-episodes 0"):
+        ppo.train(small(ppo, eval_episodes=2, eval_every=256, run_dir="run"), make_envs)
+    assert checkpoint("run")["global_step"] == 256
+    assert ppo.train(ppo.Args(resume="run"), make_envs)["eval_return_mean"] == 5  # only the last
+
+
+def test_a_signal_ends_an_evaluation_at_once(ppo, small):
+    def pay(toy, actions):
+        if toy.num_envs == 2 and len(toy.actions) == 10:
+            signal.raise_signal(signal.SIGINT)
+        return 1
+
+    envs = toys(ppo, lengths=(10**6,), reward=pay)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        ppo.train(small(ppo, eval_episodes=2, eval_every=256, run_dir="run"), envs)
+    signal.signal(signal.SIGINT, before)
+    assert len(envs.built[-1].actions) == 10 and checkpoint("run")["global_step"] == 256
+
+
+def test_ctrl_c_spares_the_environments_workers(ppo, small):
+    def make_envs(num_envs, seed):
+        built.append(gym.make_vec(ppo.Args().env_id, num_envs, "async"))
+        return built[-1]
+
+    def interrupt_the_workers(numbers):
+        for worker in built[-1].processes:
+            os.kill(worker.pid, signal.SIGINT)
+        time.sleep(0.1)
+
+    built = []
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    summary = ppo.train(
+        small(ppo, num_envs=2, total_timesteps=48), make_envs, interrupt_the_workers
+    )
+    signal.signal(signal.SIGINT, before)
+    assert summary["global_step"] == 48
+
+
+def test_a_disk_that_fills_under_the_log_gets_one_line(ppo):
+    code = f"""
+import os, {ppo.SCRIPT} as ppo
+from tensorboard.summary.writer.record_writer import RecordWriter
+write = RecordWriter.write
+def write_until_full(self, data):
+    if os.path.exists("run/checkpoint.pt"):
+        raise OSError({errno.ENOSPC}, "No space left on device")
+    write(self, data)
+RecordWriter.write = write_until_full
+ppo.main()
+"""
+    done = python("-c", code, *SMALL, "--run-dir=run", env={"PYTHONPATH": str(ROOT)}, check=False)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("error: cannot write to run (No space left")
+    assert checkpoint("run")["global_step"] >= 128
+
+
+def test_a_finished_run_holds_on_to_nothing(ppo, small, monkeypatch):
+    def remember(*arguments, **options):
+        rollout = allocate(*arguments, **options)
+        held.extend([weakref.ref(rollout.obs), weakref.ref(arguments[0])])
+        return rollout
+
+    held, allocate = [], ppo.allocate_rollout
+    monkeypatch.setattr(ppo, "allocate_rollout", remember)
+    gc.disable()  # it must not wait for a collection
+    try:
+        ppo.train(small(ppo, eval_episodes=1), on_iteration=lambda numbers: True)
+        assert [reference() is None for reference in held] == [True, True]
+    finally:
+        gc.enable()
