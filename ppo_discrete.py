@@ -575,7 +575,8 @@ def learn(
     # Rows that are not valid stay in, so that shapes never change. They may hold anything, and a
     # NaN would survive even a weight of 0, so what the networks read of them is blanked.
     valid = batch.valid[:, None]
-    batch = batch._replace(obs=batch.obs.where(valid, 0), action=batch.action.where(valid, 0))
+    obs = batch.obs.where(valid, 0) if batch.obs.is_floating_point() else batch.obs
+    batch = batch._replace(obs=obs, action=batch.action.where(valid, 0))
 
     def loss_at(weights: dict[str, Tensor]) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         policy, value = torch.func.functional_call(networks, weights, (batch.obs,))
@@ -785,7 +786,8 @@ class NatureCNN(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         images = obs.unflatten(1, self.shape).movedim(4, 2).flatten(1, 2)
-        return self.layers(images.contiguous(memory_format=torch.channels_last) / 255)
+        # Channels last convolve faster, and multiplying is much faster than dividing.
+        return self.layers(images.contiguous(memory_format=torch.channels_last) * (1 / 255))
 
 
 class SpaceActions(Actions):
@@ -2135,7 +2137,7 @@ def tune_process() -> None:
     """Settings that speed up a whole process, which `train` therefore leaves to its caller."""
     # glibc would hand each minibatch's temporaries back to the kernel, and fault them in again.
     libc("mallopt", -1, 2**30)  # M_TRIM_THRESHOLD
-    libc("mallopt", -3, 2**25)  # M_MMAP_THRESHOLD
+    libc("mallopt", -4, 0)  # M_MMAP_MAX
     gc.set_threshold(100_000)  # loading the compiler makes millions of objects, and little garbage
 
 

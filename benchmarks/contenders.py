@@ -80,10 +80,12 @@ def best_setting(work: Work, name: str, settings: list[Setting]) -> Setting:
         torch.compiler.reset()
         return peer(short, name, setting)["steps_per_second"]
 
-    best = max(settings, key=speed) if len(settings) > 1 else settings[0]
+    speeds = [speed(setting) for setting in settings]
+    best = settings[speeds.index(max(speeds))]
     cpu = torch.cpu.get_capabilities()  # without AMX, that switch changes the library, not the type
     if "torch_threads" in best and cpu.get("avx512_bf16") and not cpu.get("amx_bf16"):
-        return max([best, best | {"onednn": True}], key=speed)
+        other = best | {"onednn": True}
+        return other if speed(other) > max(speeds) else best
     return best
 
 

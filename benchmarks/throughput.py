@@ -15,19 +15,19 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-from common import machine, save
+from common import load, machine, save
 from contenders import Setting, best_setting, ours, peer
 from throughput_report import plot, table
 from work import WARM_UP, Work
 from worker import CORES, call
 
 WORKS = [
-    Work("CartPole-v1", 4096, 16, 16, 2, iterations=20),
-    Work("HalfCheetah-v4", 1024, 16, 8, 4, iterations=8),
-    Work("Pendulum-v1", 4096, 16, 16, 2, iterations=20),
-    Work("Pong-v5", 64, 32, 4, 4, iterations=4),
-    Work("Acrobot-v1", 1024, 32, 16, 4, iterations=16),
-    Work("CartPole-v1", 40_960, 16, 160, 2, iterations=4),
+    Work("CartPole-v1", 4096, 16, 16, 2, iterations=14),
+    Work("HalfCheetah-v4", 1024, 16, 8, 4, iterations=6),
+    Work("Pendulum-v1", 4096, 16, 16, 2, iterations=14),
+    Work("Pong-v5", 64, 32, 4, 4, iterations=3),
+    Work("Acrobot-v1", 1024, 32, 16, 4, iterations=10),
+    Work("CartPole-v1", 40_960, 16, 160, 2, iterations=3),
 ]
 REJAX_TASKS = ["Acrobot-v1", "CartPole-v1", "Pendulum-v1"]
 
@@ -48,7 +48,7 @@ class Options:
     processes: int = 1  # above 1, also run this trainer under torchrun with that many
     peers: bool = True  # run the peers, the bare pool and this trainer with Muon too
     compile: bool = True  # whether this trainer and rl_games may compile
-    out: Path = Path("runs/throughput.json")  # the plot goes beside it
+    out: Path = Path("runs/throughput.json")  # other works in it stay; the plot goes beside it
 
 
 def rivals(work: Work, may_compile: bool) -> dict[str, tuple[str, list[Setting]]]:
@@ -83,7 +83,10 @@ def compare(work: Work, options: Options) -> dict[str, Any]:
     others = rivals(work, options.compile) if options.peers else {}
     if others and work.env_id != "Pong-v5":  # where Adam is the default
         entrants["muon"] = partial(call, ours, work, [*flags, "--optimizer=muon"])
-    chosen = {name: call(best_setting, work, *rival) for name, rival in others.items()}
+    chosen = {
+        name: call(best_setting, work, who, settings) if settings != [{}] else {}
+        for name, (who, settings) in others.items()
+    }
     entrants |= {name: partial(call, peer, work, others[name][0], chosen[name]) for name in others}
     # They take turns, so that a noisy minute hits everyone.
     rounds = [{name: run() for name, run in entrants.items()} for _ in range(options.repeats)]
@@ -99,7 +102,7 @@ def compare(work: Work, options: Options) -> dict[str, Any]:
 def main(options: Options) -> None:
     if options.iterations <= WARM_UP or options.repeats < 1:
         raise SystemExit(f"error: --iterations must be above {WARM_UP}, and --repeats at least 1")
-    results: dict[str, Any] = {"machine": machine(), "tasks": {}}
+    results: dict[str, Any] = {"tasks": {}} | load(options.out) | {"machine": machine()}
     device = "cuda" if results["machine"]["gpu"] else "cpu"
     works = WORKS if options.full else WORKS[:2]
     if options.env_id:
