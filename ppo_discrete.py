@@ -808,10 +808,11 @@ class SpaceActions(Actions):
     def forward(self, outputs: Tensor, obs: Tensor) -> Policy:
         if self.masked:  # the row begins with the legal moves
             outputs = outputs.masked_fill(obs[:, : self.outputs] == 0, -1e9)
-        parts = [part.T for part in outputs.split(self.choices, 1)]
-        if len(set(self.choices)) > 1:  # pad the smaller parts with choices that are never taken
-            return Policy(nn.utils.rnn.pad_sequence(parts, padding_value=-1e9).permute(2, 1, 0))
-        return Policy(outputs.unflatten(1, (len(parts), -1)))
+        if len(set(self.choices)) == 1:
+            return Policy(outputs.unflatten(1, (len(self.choices), -1)))
+        pad = partial(nn.functional.pad, value=-1e9)  # with choices that are never taken
+        parts = outputs.split(self.choices, 1)
+        return Policy(torch.stack([pad(x, (0, max(self.choices) - x.shape[1])) for x in parts], 1))
 
     def for_env(self, action: Tensor) -> Tensor:
         return (self.start + action // self.strides % self.counts).reshape(-1, *self.shape)
@@ -863,7 +864,8 @@ def describe(env: gym.vector.VectorEnv, info: dict[str, Any]) -> Task:
         one_hot = isinstance(part, gym.spaces.Discrete)
         fields.append((keys, [int(part.start), int(part.start + part.n)] if one_hot else []))
         obs_size += int(part.n) if one_hot else math.prod(part.shape)
-        actor_size = actor_size if keys in (["privileged_state"], ["critic"]) else obs_size
+        hidden = keys == ["privileged_state"] or (keys, parts[0][0]) == (["critic"], ["actor"])
+        actor_size = actor_size if hidden else obs_size
     shapes = [[int(n) for n in part.shape] for _, part in parts]
     pixels = isinstance(space, gym.spaces.Box) and space.dtype == np.uint8
     image = tuple(shapes[0]) if pixels and len(shapes[0]) > 1 else ()
@@ -881,13 +883,14 @@ def parts_of(task: Task, observations: Any) -> list[Array]:
 def flatten(task: Task, parts: list[Array]) -> Array:
     """The parts of a batch of observations as (batch, obs_size) rows, in their own library."""
     xp: Any = torch if isinstance(parts[0], Tensor) else np
+    dtype = xp.uint8 if task.obs_dtype == torch.uint8 else xp.float32
     columns = []
     for x, (_, one_hot) in zip(parts, task.fields, strict=True):
+        x = torch.as_tensor(x) if xp is torch else np.asarray(x)
         x = x.reshape(x.shape[0], math.prod(x.shape[1:]))
         x = x == xp.arange(*one_hot, device=x.device) if one_hot else x
-        columns.append(x)
-    dtype = xp.uint8 if task.obs_dtype == torch.uint8 else xp.float32
-    return xp.concatenate([xp.asarray(x, dtype=dtype) for x in columns], 1)
+        columns.append(x.to(dtype) if xp is torch else np.ascontiguousarray(x, dtype))
+    return xp.concatenate(columns, 1)
 
 
 class Agent(nn.Module):
@@ -937,7 +940,7 @@ class Agent(nn.Module):
         return same and size == self.task.obs_size
 
 
-# ---- 10. The machine: cores, memory and processes ------------------------------------------------
+# ---- 10. The machine: cores, memory, processes and the compiler ----------------------------------
 
 
 def libc(name: str, *arguments: int) -> None:
@@ -973,7 +976,7 @@ def cores() -> int:
 
 @contextmanager
 def seeded(seed: int, *purpose: int) -> Iterator[int]:
-    """Seed the global generators for a while. Yields a seed, of which environment i takes + i."""
+    """Seed the global generators for a while, and yield the seed. Environment i takes it + i."""
     drawn = int(np.random.default_rng([seed, *purpose]).integers(2**30))  # near seeds lie far apart
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(gpus), ExitStack() as restore:
@@ -1239,8 +1242,9 @@ class Tally:
         self.lengths = going * self.lengths + valid
         self.succeeded = going & self.succeeded
         for key in SUCCESS_KEYS & info.keys():
-            self.succeeded |= valid & (self.entry(info, key) > 0)
-            self.knows_success = True
+            with suppress(RunError):  # the entry means something else
+                self.succeeded |= valid & (self.entry(info, key) > 0)
+                self.knows_success = True
         self.count("charts/episodic_return", self.returns, self.over)
         self.count("charts/episodic_length", self.lengths, self.over)
         self.count("charts/success_rate", self.succeeded, self.over)
@@ -1766,7 +1770,7 @@ def probe(args: Args, make_envs: MakeEnvs | None) -> Task:
 
 
 def choose_the_rest(args: Args, task: Task, family: str, done: int) -> None:
-    """Give a value to every argument that needs one. None depends on the machine."""
+    """Give a value to every argument that needs one. No value depends on the machine."""
     defaults = IMAGE_DEFAULTS if task.image else VECTOR_DEFAULTS
     args.num_envs = args.num_envs or min(defaults.num_envs, LARGE_FAMILIES.get(family, 2**30))
     args.num_steps = args.num_steps or max(8, defaults.batch // args.num_envs)

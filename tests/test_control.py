@@ -9,7 +9,7 @@ import pytest
 import torch
 from gymnasium.vector import AutoresetMode
 from helpers import assert_same, checkpoint, curve, events, python
-from toys import action_space_for, toys
+from toys import Toy, action_space_for, toys
 
 
 def test_the_callback_gets_what_is_logged_and_ends_the_run(ppo, small):
@@ -116,6 +116,15 @@ def test_an_entry_of_envpools_info_is_logged(ppo, small):
     limit = {"max_episode_steps": 4}
     summary = ppo.train(small(ppo, log_info=("elapsed_step",), env_kwargs=limit, run_dir="run"))
     assert set(curve("run", "info/elapsed_step")) == {4} and summary["eval_success_rate"] is None
+
+
+def test_an_entry_named_success_that_is_no_number_is_left_alone(ppo, small):
+    class Wordy(Toy):
+        def step(self, actions):
+            return *super().step(actions)[:4], {"success": ["unclear"] * self.num_envs}
+
+    summary = ppo.train(small(ppo, eval_episodes=2), lambda n, _: Wordy(n, action_space_for(ppo)))
+    assert summary["eval_success_rate"] is None
 
 
 def test_an_entry_that_never_comes_is_named(ppo, small, capsys):

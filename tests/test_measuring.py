@@ -123,3 +123,11 @@ def test_a_terminal_gets_a_progress_bar():
 def test_images_have_their_own_discount_unless_one_is_given(ppo, start, given, used):
     pixels = "Pong-v5" if ppo is ppo_discrete else "CarRacing-v3"
     assert start(ppo, env_id=pixels, num_envs=1, **given).args.gamma == used
+
+
+def test_metaworld_shows_its_success_rate(small, capsys):
+    task = {"env_id": "MetaWorld/Reach-v3", "env_kwargs": {"max_episode_steps": 3}}
+    args = small(ppo_continuous, num_envs=1, total_timesteps=8, eval_episodes=1, **task)
+    assert ppo_continuous.train(args)["eval_success_rate"] == 0
+    assert curve(args.run_dir, "charts/success_rate") == [0]
+    assert "success 0%" in capsys.readouterr().out

@@ -1,5 +1,7 @@
 """Every kind of observation and action."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -131,11 +133,12 @@ def test_an_image_is_the_same_with_its_channels_first_or_last(ppo):
     torch.testing.assert_close(first(image.flatten(1)), last(image.movedim(1, 3).flatten(1)))
 
 
-def test_the_actor_does_not_see_the_privileged_state(ppo, start):
-    space = spaces.Dict(privileged_state=spaces.Box(-1, 1, (3,)), state=spaces.Box(-1, 1, (2,)))
+@pytest.mark.parametrize(("seen", "hidden"), [("state", "privileged_state"), ("actor", "critic")])
+def test_the_actor_does_not_see_the_privileged_state(ppo, start, seen, hidden):
+    space = spaces.Dict({hidden: spaces.Box(-1, 1, (3,)), seen: spaces.Box(-1, 1, (2,))})
     agent = start(ppo, samplers(space, action_space_for(ppo))).agent
     state = torch.randn(200, 2)
-    one, other = ({"state": state, "privileged_state": torch.randn(200, 3)} for _ in range(2))
+    one, other = ({seen: state, hidden: torch.randn(200, 3)} for _ in range(2))
     assert torch.equal(agent(one), agent(other))
     assert not torch.equal(agent.value(one), agent.value(other))
 
@@ -193,3 +196,18 @@ def test_a_mask_in_the_info_is_obeyed(start):
     run.fill()
     mask, action = run.rollout.obs[run.rollout.valid][:, :4], run.rollout.action[run.rollout.valid]
     assert (mask == 0).any() and mask.gather(1, action).all()
+
+
+def test_unequal_parts_of_an_action_trace_as_one_graph(start):
+    run = start(ppo_discrete, toys(ppo_discrete, action_space=spaces.MultiDiscrete([2, 5])))
+    traced = partial(torch.compile, backend="aot_eager", fullgraph=True, dynamic=False)
+    run.act, run.learn = run.bind(traced(ppo_discrete.act), traced(ppo_discrete.learn))
+    run.fill()
+    assert run.rollout.action.amax((0, 1)).tolist() == [1, 4]
+    assert run.update()[0].entropy.item() == pytest.approx(np.log(10), abs=0.01)
+
+
+def test_a_value_has_a_gradient_with_respect_to_the_observation(ppo, start):
+    agent = start(ppo).agent
+    obs = torch.randn(3, agent.task.obs_size, requires_grad=True)
+    assert torch.autograd.grad(agent.value(obs).sum(), obs)[0].abs().min() > 0
