@@ -1,0 +1,240 @@
+"""PPO with a memory, for tasks in which one observation does not tell the state.
+
+    python docs/examples/recurrent.py --env-id CartPole-v1 --hide 1 3    # without its velocities
+    python docs/examples/recurrent.py --env-id Pendulum-v1 --hide 2
+    python docs/examples/recurrent.py --env-id MiniGrid-MemoryS7-v0
+
+Memory changes two things. While playing, a state h is appended to each observation. While learning,
+a minibatch holds whole sequences, along which h is computed again, so that gradients flow back in
+time. The rest is the scripts' own: environments, rollout, advantages, loss, optimiser and logs.
+"""
+
+import dataclasses
+import io
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from torch import Tensor, nn
+
+import ppo_continuous
+import ppo_discrete
+
+
+@dataclasses.dataclass
+class Options:
+    """Train a recurrent policy. All that is not here has the default of the task's script."""
+
+    env_id: str = "CartPole-v1"  # an envpool task, or module:Name-v0 for a Gymnasium one
+    hide: tuple[int, ...] = ()  # columns of the observation to blank
+    remember: bool = True  # if not, the memory is wiped at every step: the run to compare with
+    total_timesteps: float = 3e6
+    num_envs: int = 1024
+    num_steps: int = 16  # also how far back in time a gradient reaches
+    num_minibatches: int = 16  # must divide num_envs
+    learning_rate: float | None = None
+    seed: int = 1
+    compile: bool = True
+    eval_episodes: int = 100
+    run_dir: str | None = None  # the run's folder. None: a new one under runs/
+
+
+MEMORY_SIZE = 64
+
+
+def scan(keep: Tensor, new: Tensor) -> Tensor:
+    """h[t] = keep[t]·h[t−1] + new[t], with h[0] = new[0], for all t in log₂(steps) passes."""
+    span = 1
+    while span < len(new):  # each entry already sums up `span` steps; join it to those before
+        new = torch.cat([new[:span], new[span:] + keep[span:] * new[:-span]])
+        keep = torch.cat([keep[:span], keep[span:] * keep[:-span]])
+        span *= 2
+    return new
+
+
+class Recurrent(nn.Module):
+    """A minimal GRU (arXiv:2410.01201) in front of the script's actor and critic.
+
+    They read rows of [observation, first, h], where `first` is 1 at an episode's first step, and h
+    is the memory once it has read that observation.
+    """
+
+    def __init__(self, ppo: ModuleType, task: Any, args: Any) -> None:
+        super().__init__()
+        self.steps = args.num_steps
+        self.seen = task.actor_size  # columns that only a critic may see are left out
+        actions = ppo.Agent(task, args.hidden_sizes).networks.actions
+        self.networks = ppo.ActorCritic(self.seen + 1 + MEMORY_SIZE, actions, args.hidden_sizes)
+        self.value_norm = self.networks.value_norm  # where `learn` looks for it
+        self.features = ppo.mlp(self.seen, MEMORY_SIZE)
+        self.gates = ppo.layer(nn.Linear(MEMORY_SIZE, 2 * MEMORY_SIZE), gain=1)
+        self.requires_grad_(False)
+        # At the start, the units remember for anything from one step to about twenty.
+        self.gates.bias[:MEMORY_SIZE] = torch.linspace(-3, 3, MEMORY_SIZE)
+
+    def read(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """How much of h to keep, and what to add. Neither depends on h, which allows `scan`."""
+        x = self.networks.obs_norm(rows)[..., : self.seen].clamp(-10, 10)
+        gate, candidate = self.gates(self.features(x)).chunk(2, -1)
+        keep = gate.sigmoid() * (1 - rows[..., self.seen, None])  # a new episode keeps nothing
+        return keep, (1 - keep) * candidate
+
+    def step(self, obs: Tensor, first: Tensor, before: Tensor) -> Tensor:
+        """The rows that follow the rows `before`."""
+        h = before[:, -MEMORY_SIZE:].where(first == 0, 0)  # a final observation may have left NaN
+        keep, new = self.read(torch.cat([obs, first, h], 1))
+        return torch.cat([obs, first, keep * h + new], 1)
+
+    def forward(self, rows: Tensor) -> tuple[Any, Tensor]:
+        """π and V for the rows of some environments' whole rollout, in order of time."""
+        rows = rows.unflatten(0, (self.steps, -1))
+        keep, new = self.read(rows)
+        # Start from the h that the rollout started from. It holds all that came before.
+        h = scan(keep, torch.cat([rows[:1, :, -MEMORY_SIZE:], new[1:]]))
+        return self.networks(torch.cat([rows[..., :-MEMORY_SIZE], h], 2).flatten(0, 1))
+
+
+class Remembering:
+    """The script's `Envs`, whose observations become rows for `Recurrent`."""
+
+    def __init__(self, envs: Any, agent: Recurrent, options: Options, step: Callable) -> None:
+        self.envs = envs
+        self.options = options
+        self.seen = agent.seen
+        self.step = step  # the agent's, perhaps compiled
+        self.rows = agent.value_norm.mean.new_zeros(len(envs.obs), agent.networks.obs_size)
+        self.observe(first=np.ones(len(envs.obs)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.envs, name)
+
+    def observe(self, first: np.ndarray) -> None:
+        obs = self.rows.new_tensor(self.envs.obs[:, : self.seen])
+        obs[:, list(self.options.hide)] = 0
+        first = np.logical_or(first, not self.options.remember)
+        self.rows = self.step(obs, self.rows.new_tensor(first[:, None]), self.rows)
+        self.obs = self.rows.numpy(force=True)
+
+    def reset(self) -> tuple[np.ndarray, dict[str, Any]]:
+        return self.obs, {}
+
+    def recv(self) -> tuple[Any, ...]:
+        # The step after an end or a cut is a filler, and it returns the next episode's first
+        # observation. The final observation before it keeps the memory, since its V is needed.
+        first = self.envs.filler
+        _, *outcomes = self.envs.recv()
+        self.observe(first)
+        return self.obs, *outcomes
+
+
+def iterate(
+    ppo: ModuleType, args: Any, agent: Recurrent, pools: list[Remembering]
+) -> Iterator[tuple[int, dict[str, float], Tensor]]:
+    """The script's `ppo`, but its update shuffles environments. Yields step, scalars and ratios."""
+    networks = agent.networks
+    optimizer = ppo.Optimizer(agent, muon=True)
+    collector = ppo.Collector(networks, pools, args.num_steps)
+    rollout = collector.rollout
+    device = rollout.obs.device
+    fast = partial(ppo.Compiled, fullgraph=True, dynamic=False) if args.compile else lambda f: f
+    act = partial(fast(ppo.act), networks, rollout.flat())
+    learn = partial(
+        fast(ppo.learn), agent, optimizer, rollout.flat(), ppo.Settings.of(args, device)
+    )
+    starts = args.num_envs * torch.arange(args.num_steps, device=device)  # each step's first row
+    batch = args.num_envs * args.num_steps
+    factor = 1.0
+    for step in range(0, args.total_timesteps, batch):
+        began = time.perf_counter()
+        remaining = 1 - step / args.total_timesteps
+        optimizer.learning_rate.fill_(args.learning_rate * remaining * factor)
+        collector.collect(act)
+        ppo.estimate_advantages(rollout, args.gamma, args.gae_lambda, args.norm_adv)
+        networks.rescale_values(rollout.target, rollout.valid)
+        for _ in range(args.update_epochs):
+            totals = rollout.reward.new_zeros(len(ppo.Losses._fields))
+            for envs in torch.randperm(args.num_envs, device=device).chunk(args.num_minibatches):
+                sums, ratio = learn((starts[:, None] + envs).flatten())
+                totals += sums
+        losses = ppo.Losses(*totals / rollout.valid.sum())._asdict()
+        numbers = ppo.review(networks, rollout) | {f"losses/{k}": x for k, x in losses.items()}
+        scalars = {tag: x.item() for tag, x in numbers.items()}
+        scalars["charts/SPS"] = batch / (time.perf_counter() - began)
+        if args.adaptive_kl:
+            kl = scalars["losses/approx_kl"]
+            factor = ppo.steer(factor, kl, args.adaptive_kl * remaining, args.learning_rate)
+        yield step + batch, scalars, ratio
+
+
+def evaluate(ppo: ModuleType, args: Any, agent: Recurrent, options: Options) -> dict[str, Any]:
+    """Score the most likely actions, with one fresh environment for each episode."""
+    count = options.eval_episodes
+    with ppo.seeded(args.seed, 0) as seed, closing(ppo.build_envs(args, count, seed)) as env:
+        envs = Remembering(ppo.Envs(env, seed), agent, options, agent.step)
+        returns = [x[0] for ended in ppo.play_episodes(agent, envs, count) for x in ended]
+    spread = {"eval_return_std": statistics.pstdev(returns), "eval_success_rate": None}
+    return {"eval_return_mean": statistics.mean(returns), "eval_episodes": count} | spread
+
+
+def set_up(options: Options) -> tuple[ModuleType, Any, Recurrent]:
+    """The script that suits the task's actions, its checked arguments, and a new agent."""
+    with closing(ppo_discrete.build_envs(ppo_discrete.Args(env_id=options.env_id), 1, 0)) as env:
+        space = env.single_action_space
+        same_step = env.metadata.get("autoreset_mode") == gym.vector.AutoresetMode.SAME_STEP
+    ppo: ModuleType = ppo_continuous if np.dtype(space.dtype).kind == "f" else ppo_discrete
+    shared = {k: x for k, x in vars(options).items() if k not in ("hide", "remember")}
+    args, start = ppo.prepare(ppo.checked(ppo.Args(exp_name="recurrent", **shared)), None)
+    task = ppo.Task(**start["task"])
+    if task.image or same_step:
+        raise ppo.RunError("this example needs vectors and next-step resets: choose another task")
+    if args.num_envs % args.num_minibatches:
+        raise ppo.RunError("a minibatch holds whole environments: --num-envs must be a multiple")
+    if not all(0 <= column < task.actor_size for column in options.hide):
+        raise ppo.RunError(f"there is no such column: --hide takes 0 to {task.actor_size - 1}")
+    with ppo.seeded(args.seed, 2):
+        return ppo, args, Recurrent(ppo, task, args).to(ppo.pick_device(args))
+
+
+def train(options: Options) -> dict[str, Any]:
+    """Train, keep the agent's state_dict in agent.pt, and return the closing evaluation."""
+    ppo, args, agent = set_up(options)
+    folder = Path(args.run_dir)
+    if (folder / "agent.pt").exists():
+        raise ppo.RunError(f"{folder} already holds a run: use another --run-dir")
+    with ExitStack() as cleanup:
+        ppo.claim(folder, 0, cleanup)
+        report = ppo.Report(args, 0, cleanup)
+        seed = cleanup.enter_context(ppo.seeded(args.seed, 1))
+        step_memory = torch.compile(agent.step, dynamic=False, disable=not args.compile)
+        pools = []
+        for envs in ppo.start_pools(args, None, seed, report, cleanup):
+            envs.start_training(agent.networks, args.gamma)
+            pools.append(Remembering(envs, agent, options, step_memory))
+        for step, scalars, ratio in iterate(ppo, args, agent, pools):
+            means, episodes = ppo.drain_tallies(pools, args)
+            report.write(step, scalars | means, ratio)
+            report.progress(step, scalars | means, episodes)
+            weights = io.BytesIO()
+            torch.save(agent.state_dict(), weights)
+            ppo.write_atomically(folder / "agent.pt", weights.getvalue())
+        scores = evaluate(ppo, args, agent, options) if options.eval_episodes else {}
+        report.evaluation(step, scores)
+    return scores
+
+
+if __name__ == "__main__":
+    ppo_discrete.tune_process()
+    try:
+        train(tyro.cli(Options))
+    except (ppo_discrete.RunError, ppo_continuous.RunError) as error:
+        sys.exit(f"error: {error}")
