@@ -91,7 +91,7 @@ class Args:
     norm_adv: bool = True  # scale each batch's advantages to mean 0 and deviation 1
     clip_coef: float = 0.2  # ε: moving the ratio π/π_old beyond 1 ± ε earns nothing
     clip_vloss: bool = False  # clip V's change at ε too, counted in deviations of V's targets
-    ent_coef: float = 0.005  # weight of the bonus for keeping π random: its entropy
+    ent_coef: float = 0.005  # weight of a bonus for π's randomness: entropy. Unset: 0.06 ÷ parts
     vf_coef: float = 0.5  # weight of the value loss
 
     optimizer: Literal["adam", "muon"] | None = None  # the update rule. None: muon; images adam
@@ -1751,6 +1751,9 @@ def choose_the_rest(args: Args, task: Task, family: str, done: int) -> None:
         args.learning_rate = defaults.learning_rate
     if task.image and "gamma" not in chosen(args):
         args.gamma = 0.99
+    if "low" in task.actions and not task.image and "ent_coef" not in chosen(args):
+        # Entropy is a sum over an action's parts, so this pays the same for their mean in any task.
+        args.ent_coef = 0.06 / task.actions["low"].numel()
     if args.algorithm == "actor_critic":  # each sample is used once, and A is the one-step δ
         args.update_epochs = 1
         args.gae_lambda = 0.0

@@ -91,7 +91,7 @@ class Args:
     norm_adv: bool = True  # scale each batch's advantages to mean 0 and deviation 1
     clip_coef: float = 0.2  # ε: moving the ratio π/π_old beyond 1 ± ε earns nothing
     clip_vloss: bool = False  # clip V's change at ε too, counted in deviations of V's targets
-    ent_coef: float = 0.01  # weight of the bonus for keeping π random: its entropy
+    ent_coef: float = 0.01  # weight of a bonus for π's randomness: entropy
     vf_coef: float = 0.5  # weight of the value loss
 
     optimizer: Literal["adam", "muon"] | None = None  # the update rule. None: muon; images adam

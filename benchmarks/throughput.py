@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-from common import load, machine, save
+from common import load, machine, save, trainer
 from contenders import Setting, best_setting, ours, peer
 from throughput_report import plot, table
 from work import WARM_UP, Work
@@ -46,7 +46,7 @@ class Options:
     iterations: int = 10  # in each run; the first two are left out of the rate
     repeats: int = 3  # runs of each contender
     processes: int = 1  # above 1, also run this trainer under torchrun with that many
-    peers: bool = True  # run the peers, the bare pool and this trainer with Muon too
+    peers: bool = True  # run the peers, the bare pool, and Muon where that is our default
     compile: bool = True  # whether this trainer and rl_games may compile
     out: Path = Path("runs/throughput.json")  # other works in it stay; the plot goes beside it
 
@@ -81,7 +81,9 @@ def compare(work: Work, options: Options) -> dict[str, Any]:
     if options.processes > 1:
         entrants["torchrun"] = partial(call, ours, work, flags, options.processes)
     others = rivals(work, options.compile) if options.peers else {}
-    if others and work.env_id != "Pong-v5":  # where Adam is the default
+    ppo = trainer(work.env_id)
+    probe = ppo.Args(env_id=work.env_id, num_envs=1, compile=False)
+    if others and ppo.prepare(probe, None)[0].optimizer == "muon":
         entrants["muon"] = partial(call, ours, work, [*flags, "--optimizer=muon"])
     chosen = {
         name: call(best_setting, work, who, settings) if settings != [{}] else {}

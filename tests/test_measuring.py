@@ -125,6 +125,14 @@ def test_images_have_their_own_discount_unless_one_is_given(ppo, start, given, u
     assert start(ppo, env_id=pixels, num_envs=1, **given).args.gamma == used
 
 
+@pytest.mark.parametrize(
+    ("given", "used"),
+    [({}, 0.06), ({"env_id": "Hopper-v4"}, 0.02), ({"ent_coef": 0.005}, 0.005)],
+)
+def test_the_entropy_bonus_is_shared_among_an_actions_parts_unless_given(start, given, used):
+    assert start(ppo_continuous, num_envs=1, **given).args.ent_coef == pytest.approx(used)
+
+
 def test_metaworld_shows_its_success_rate(small, capsys):
     task = {"env_id": "MetaWorld/Reach-v3", "env_kwargs": {"max_episode_steps": 3}}
     args = small(ppo_continuous, num_envs=1, total_timesteps=8, eval_episodes=1, **task)

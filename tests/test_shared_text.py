@@ -16,7 +16,7 @@ DIFFERENT |= {"Policy", "Actions", "SpaceActions", "describe_actions"}
 # An `if` on one of these can be reached by one kind of action alone.
 ONE_SIDED = {
     ppo_discrete: ["'atari'", "'lives'", "'legal_action_mask'"],
-    ppo_continuous: ["'mujoco'"],
+    ppo_continuous: ["'mujoco'", "'low'"],
 }
 
 
@@ -32,7 +32,7 @@ def shared_lines(module):
             own.append(node)
         elif name == "Args":
             for i in range(node.lineno, node.end_lineno):
-                lines[i] = re.sub(r"None: .*", "", re.sub(r" = .*  #", " #", lines[i]))
+                lines[i] = re.sub(r"None: .*|\. Unset: .*", "", re.sub(r" = .*  #", " #", lines[i]))
     for node in ast.walk(tree):
         if isinstance(node, ast.If) and any(w in ast.unparse(node.test) for w in ONE_SIDED[module]):
             own.append(node)
