@@ -22,6 +22,7 @@ import ctypes
 import dataclasses
 import difflib
 import gc
+import importlib
 import io
 import json
 import math
@@ -886,7 +887,7 @@ def flatten(task: Task, parts: list[Array]) -> Array:
     dtype = xp.uint8 if task.obs_dtype == torch.uint8 else xp.float32
     columns = []
     for x, (_, one_hot) in zip(parts, task.fields, strict=True):
-        x = torch.as_tensor(x) if xp is torch else np.asarray(x)
+        x = (xp.as_tensor if xp is torch else xp.asarray)(x)
         x = x.reshape(x.shape[0], math.prod(x.shape[1:]))
         x = x == xp.arange(*one_hot, device=x.device) if one_hot else x
         columns.append(x.to(dtype) if xp is torch else np.ascontiguousarray(x, dtype))
@@ -1116,6 +1117,7 @@ def join(parts: Sequence[Any]) -> Any:
 @cache
 def load_egl() -> bool:
     """Whether MuJoCo can render. On Linux it exits the process unless EGL precedes envpool."""
+    importlib.import_module("torch._dynamo")  # loads Triton, which crashes once Mesa has drawn
     if "envpool" not in sys.modules:
         with suppress(OSError):
             ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)

@@ -85,7 +85,7 @@ def compare(work: Work, options: Options) -> dict[str, Any]:
     probe = ppo.Args(env_id=work.env_id, num_envs=1, compile=False)
     if others and ppo.prepare(probe, None)[0].optimizer == "muon":
         entrants["muon"] = partial(call, ours, work, [*flags, "--optimizer=muon"])
-    chosen = {
+    chosen: dict[str, Setting] = {
         name: call(best_setting, work, who, settings) if settings != [{}] else {}
         for name, (who, settings) in others.items()
     }

@@ -57,6 +57,13 @@ def test_scores():
     assert result["curve"][0][0] == 0 and result["curve"][-1][1] == pytest.approx(result["score"])
 
 
+def test_memory():
+    flags = "--no-compile --num-envs 16 --total-timesteps 256"
+    results = run("memory", "--tasks", "CartPole-v1", "--seeds", "1", f"--flags={flags}")
+    assert results["runs"].keys() == {"CartPole-v1 --remember 1", "CartPole-v1 --no-remember 1"}
+    assert all(8 <= score <= 500 for score in results["runs"].values())
+
+
 def test_time_to_score():
     flags = ["--tasks", "LunarLander-v3", "--goal=-100000", "--no-compile"]
     times = run("time_to_score", *flags)["tasks"]["LunarLander-v3, seed 1"]

@@ -2,9 +2,11 @@
 
 import importlib
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import ROOT, SMALL, python
 
 import ppo_continuous
 import ppo_discrete
@@ -83,6 +85,16 @@ def test_a_pool_that_resets_in_the_same_step_loses_no_step(start):
     run.fill()
     assert run.rollout.valid[:-1].all()
     assert run.rollout.terminated[:-1, 0].nonzero().flatten().tolist() == [2, 5]
+
+
+def test_training_survives_a_picture_drawn_before_the_first_update():
+    """With torch's CUDA build, Triton and Mesa each bring an LLVM of their own."""
+    flags = ["--env-id=Hopper-v4", "--env-kwargs", "max_episode_steps", "2", "--capture-video"]
+    flags += [*SMALL, "--total-timesteps=1", "--run-dir=run"]
+    done = python(ROOT / "ppo_continuous.py", *flags, check=False)
+    if "MuJoCo cannot render" in done.stderr or "does not render" in done.stderr:
+        pytest.skip("needs libegl1 and libgl1-mesa-dri")
+    assert done.returncode == 0 and Path("run/video.gif").exists()
 
 
 def test_environment_i_has_seed_plus_i(ppo):

@@ -38,7 +38,7 @@ class Options:
     env_id: str = "CartPole-v1"  # an envpool task, or module:Name-v0 for a Gymnasium one
     hide: tuple[int, ...] = ()  # columns of the observation to blank
     remember: bool = True  # if not, the memory is wiped at every step: the run to compare with
-    total_timesteps: float = 3e6
+    total_timesteps: float = 1e6
     num_envs: int = 1024
     num_steps: int = 16  # also how far back in time a gradient reaches
     num_minibatches: int = 16  # must divide num_envs
