@@ -83,15 +83,15 @@ class Args:
     num_envs: int | None = None  # parallel environments. None: 1024; images 64; fewer if large
     num_steps: int | None = None  # of each, in a batch. None: for a batch of 16384; images 2048
     update_epochs: int = 6  # an epoch is one pass over a batch
-    num_minibatches: int | None = None  # gradient steps in one. None: 1024 samples each; images 256
+    num_minibatches: int | None = None  # in an epoch. None: of 1024 samples each; images of 256
     hidden_sizes: tuple[int, ...] = (128, 64)  # layer widths of the actor and of the critic
 
     algorithm: Literal["actor_critic", "importance_sampling", "ppo"] = "ppo"  # the objective
     gamma: float = 0.99  # γ: rewards count for about 1 / (1 − γ) steps; images default to 0.99
-    gae_lambda: float = 0.95  # λ: 0 judges an action by V of the next state, 1 by all rewards
+    gae_lambda: float = 0.95  # λ: 0 trusts V's forecast (biased), 1 the actual rewards (noisy)
     norm_adv: bool = True  # scale each batch's advantages to mean 0 and deviation 1
     clip_coef: float = 0.2  # ε: moving the ratio π/π_old beyond 1 ± ε earns nothing
-    clip_vloss: bool = False  # clip V's change at ε too, counted in deviations of V's targets
+    clip_vloss: bool = False  # also clip V's change, at ε standard deviations of the reward to come
     ent_coef: float = 0.005  # weight of a bonus for π's randomness: entropy. Unset: 0.06 ÷ parts
     vf_coef: float = 0.5  # weight of the value loss
 
@@ -188,7 +188,10 @@ def sum_over_processes(x: Tensor) -> Tensor:
 
 
 def power_sums(x: Tensor, valid: Tensor) -> Tensor:
-    """Σ1, Σx and Σx² of each column, as (3, columns), over the rows that are flagged `valid`."""
+    """Σ1, Σx and Σx² of each column, as (3, columns), over the rows that are flagged `valid`.
+
+    A row is valid if it is a real step of play, and not one spent on resetting an environment.
+    """
     parts = []
     columns = x.reshape(valid.numel(), -1)
     # float64 keeps a small deviation beside a large mean. Blocks of rows keep its copy small.
@@ -571,7 +574,7 @@ class Optimizer(nn.Module):
         momentum = gradient.lerp(self.mean, 0.9).split(self.sizes)
         for weight, change, direction in zip(self.weights, adam, momentum, strict=True):
             if self.muon and weight.ndim == 2 and min(weight.shape) > 1:
-                # A few directions dominate a matrix's gradient. Muon moves as far along the rest,
+                # A few directions dominate a matrix's gradient. Muon steps equally far in all,
                 # and this factor gives its step the usual size of Adam's (arXiv:2502.16982).
                 change = 0.2 * max(weight.shape) ** 0.5 * orthogonalise(direction.view_as(weight))
             weight.sub_(self.learning_rate * change.view_as(weight))
@@ -632,7 +635,7 @@ HIGHEST_RATE = 0.003  # steering stops here: at higher rates one update can wrec
 def steer(factor: float, kl: float, wanted: float, base_rate: float) -> float:
     """The next factor on the learning rate: larger while π moves by less KL than is wanted."""
     # KL grows as the rate squared, so a square root would reach `wanted` at once. But KL is noisy,
-    # so take the fourth root, and rise by at most half. Limits keep the base rate meaningful.
+    # so take the fourth root. The factor grows at most 1.5× a call, and stays within 0.01 to 10.
     change = min((wanted / max(kl, 1e-12)) ** 0.25, 1.5)
     ceiling = min(max(HIGHEST_RATE / base_rate, 1), 10)
     return min(max(factor * change, 0.01), ceiling)
@@ -889,8 +892,10 @@ class Agent(nn.Module):
         parts = [torch.as_tensor(x, device=device) for x in parts_of(self.task, observations)]
         shapes = [list(x.shape) for x in parts]
         batch = shapes != self.task.shapes and all(shapes) and self.fits([s[1:] for s in shapes])
-        if not (batch or self.fits(shapes)):
-            right = self.task.shapes or f"{self.task.obs_size} numbers in all"
+        # Format 1 kept no shapes, so there one matrix cannot be told from a batch of wrong rows.
+        unsure = not (self.task.shapes or self.task.image or shapes[1:]) and len(shapes[0]) > 1
+        if not batch and (unsure or not self.fits(shapes)):
+            right = self.task.shapes or f"a row of {self.task.obs_size} numbers"
             raise RunError(f"an observation's parts have shapes {shapes}: give {right}, or a batch")
         policy, value = self.networks(flatten(self.task, [x if batch else x[None] for x in parts]))
         return policy, value, slice(None) if batch else 0
@@ -954,6 +959,20 @@ def seeded(seed: int, *purpose: int) -> Iterator[int]:
 def ranks() -> tuple[int, int]:
     """This process's rank, and how many processes train together."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+@contextmanager
+def shared_errors() -> Iterator[None]:
+    """If one rank raises a RunError in here, all do: the others must not be left waiting for it."""
+    errors: list[RunError | None] = [None] * ranks()[1]
+    try:
+        yield
+    except RunError as error:
+        errors[0] = error
+    if dist.is_initialized():
+        dist.all_gather_object(errors, errors[0])
+    if any(errors):
+        raise next(filter(None, errors))
 
 
 def pick_device(args: Args) -> torch.device:
@@ -1842,16 +1861,10 @@ def prepare_together(args: Args, make_envs: MakeEnvs | None) -> tuple[Args, Chec
     (restarts,) = sum_of_all([int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))], args)
     if restarts and args.run_dir and (folder_of(args.run_dir) / "checkpoint.pt").exists():
         args = dataclasses.replace(args, resume=args.run_dir, init_from=None)
-    plan: list[Any] = [None]
-    if ranks()[0] == 0:
-        try:
-            plan = [prepare(args, make_envs)]
-        except RunError as error:
-            plan = [error]
+    with shared_errors():
+        plan: list[Any] = [prepare(args, make_envs) if ranks()[0] == 0 else None]
     if dist.is_initialized():
         dist.broadcast_object_list(plan)
-    if isinstance(plan[0], RunError):
-        raise plan[0]
     return plan[0]
 
 
@@ -2011,9 +2024,10 @@ def train(
         if finished := summary_of_finished(args, step):
             return finished
         leads = ranks()[0] == 0
-        if leads:
-            claim(Path(str(args.run_dir)), step, cleanup)
-        report = Report(args, step, cleanup)
+        with shared_errors():
+            if leads:
+                claim(Path(str(args.run_dir)), step, cleanup)
+            report = Report(args, step, cleanup)
         keeper = Keeper(args, start, make_envs)
         iterations = cleanup.enter_context(closing(iterate(args, start, make_envs, report)))
         eval_every = args.eval_every or args.total_timesteps / 5
@@ -2026,13 +2040,14 @@ def train(
                 evaluation_is_due = checkpoint["global_step"] // eval_every > step // eval_every
                 step = checkpoint["global_step"]
                 speeds.append(scalars["charts/SPS"])
-                report.write(step, scalars, ratio)
-                report.progress(step, scalars, episodes)
-                if time.perf_counter() - keeper.saved_at > CHECKPOINT_SECONDS:
-                    keeper.save()
-                if evaluation_is_due and step < args.total_timesteps:
-                    scores = keeper.evaluate(min(args.eval_episodes, 10), stop)
-                    scalars |= report.evaluation(step, scores)
+                with shared_errors():
+                    report.write(step, scalars, ratio)
+                    report.progress(step, scalars, episodes)
+                    if time.perf_counter() - keeper.saved_at > CHECKPOINT_SECONDS:
+                        keeper.save()
+                    if evaluation_is_due and step < args.total_timesteps:
+                        scores = keeper.evaluate(min(args.eval_episodes, 10), stop)
+                        scalars |= report.evaluation(step, scores)
                 enough = leads and on_iteration and on_iteration(scalars | {"global_step": step})
                 if any(sum_of_all([bool(enough), stop.signal], args)):
                     break
@@ -2077,7 +2092,7 @@ def meant(text: str) -> Any:
         return int(text)
     with suppress(ValueError):  # 1e3 is a whole number, and 1000.0 is not
         number = float(text)
-        return int(number) if "e" in text and number.is_integer() else number
+        return int(number) if "e" in text.lower() and number.is_integer() else number
     with suppress(ValueError, SyntaxError):
         if text.startswith(tuple("[({'\"")):
             return ast.literal_eval(text)

@@ -29,6 +29,9 @@ def test_a_checkpoint_of_each_format_opens_and_resumes(ppo, version, optimizer):
     obs = torch.tensor(expected["observations"])
     torch.testing.assert_close(agent(obs), torch.tensor(expected["actions"]))
     torch.testing.assert_close(agent.value(obs), torch.tensor(expected["values"]))
+    torch.testing.assert_close(agent(obs[0]), agent(obs)[0])
+    with pytest.raises(ppo.RunError, match="or a batch"):
+        agent(obs[0, :, None])  # the right count of numbers, in a wrong shape
     before = checkpoint("run")
     ppo.train(ppo.Args(resume="run", total_timesteps=before["global_step"] + 1))
     assert checkpoint("run")["optimizer"]["steps"] > before["optimizer"]["steps"] > 0

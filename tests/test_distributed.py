@@ -4,8 +4,11 @@ import json
 import os
 import signal
 import socket
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
+import filelock
 import joblib
 import pytest
 import ranks
@@ -112,14 +115,40 @@ def test_ranks_share_the_cores(ppo, monkeypatch):
     assert ppo.cores() == 4
 
 
-def test_a_refusal_ends_every_rank_with_its_message(spawn, torchrun, monkeypatch):
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--resume=nowhere", "there is no nowhere"),
+        ("--run-dir=taken", "another run is using taken"),
+        ("--run-dir=broken", "cannot write to broken"),
+    ],
+)
+def test_rank_0s_error_ends_every_rank_with_its_message(
+    spawn, torchrun, monkeypatch, flag, message
+):
+    Path("broken/checkpoint.partial").mkdir(parents=True)  # so that the first save fails
+    lock = filelock.FileLock("taken/.lock")
+    lock.acquire()
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": torchrun[-1].split("=")[1], "WORLD_SIZE": "2"}
     nodes = []
     for rank in "01":
         for name, value in (job | {"RANK": rank}).items():
             monkeypatch.setenv(name, value)
-        nodes.append(spawn(ppo_discrete.__file__, *SMALL, "--resume=nowhere"))
+        nodes.append(spawn(ppo_discrete.__file__, *SMALL, flag))
     for node in nodes:
         output = node.communicate(timeout=120)[0]
-        assert "error: there is no nowhere" in output and "Traceback" not in output
+        assert f"error: {message}" in output and "Traceback" not in output
         assert node.returncode == 1
+
+
+def test_a_rank_that_fails_does_not_wait_to_leave_the_group(ppo, small, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    dist = mock.Mock(is_initialized=lambda: False, rendezvous=lambda _: iter([(mock.Mock(), 0, 2)]))
+    monkeypatch.setattr(ppo, "dist", dist)
+    with pytest.raises(ZeroDivisionError), ExitStack() as cleanup:
+        ppo.enter_process(small(ppo), cleanup)
+        raise ZeroDivisionError
+    assert not dist.destroy_process_group.called
+    with ExitStack() as cleanup:
+        ppo.enter_process(small(ppo), cleanup)
+    assert dist.destroy_process_group.called

@@ -21,6 +21,7 @@ def test_a_folder_has_one_owner(ppo, small, again):
         return True
 
     assert ppo.train(small(ppo, run_dir="run"), on_iteration=intrude)["global_step"] == 128
+    assert ppo.train(ppo.Args(resume="run"), on_iteration=intrude)["global_step"] == 256
     assert ppo.train(ppo.Args(resume="run"))["global_step"] == 512
 
 
@@ -66,18 +67,37 @@ def test_a_simulator_that_allows_one_instance(ppo, small):
     assert ppo.train(ppo.Args(resume="run"), make_envs)["eval_return_mean"] == 5  # only the last
 
 
-def test_a_signal_ends_an_evaluation_at_once(ppo, small):
+@pytest.fixture(params=[signal.SIGINT, signal.SIGTERM])
+def number(request):
+    """A signal whose usual course, during the test, is a KeyboardInterrupt."""
+    before = signal.signal(request.param, signal.default_int_handler)
+    yield request.param
+    signal.signal(request.param, before)
+
+
+@pytest.mark.parametrize("step", [256, 512], ids=["short", "closing"])
+def test_a_signal_ends_an_evaluation_at_once(ppo, small, number, step):
     def pay(toy, actions):
         if toy.num_envs == 2 and len(toy.actions) == 10:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(number)
         return 1
 
     envs = toys(ppo, lengths=(10**6,), reward=pay)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
-        ppo.train(small(ppo, eval_episodes=2, eval_every=256, run_dir="run"), envs)
-    signal.signal(signal.SIGINT, before)
-    assert len(envs.built[-1].actions) == 10 and checkpoint("run")["global_step"] == 256
+        ppo.train(small(ppo, eval_episodes=2, eval_every=step, run_dir="run"), envs)
+    assert len(envs.built[-1].actions) == 10 and checkpoint("run")["global_step"] == step
+
+
+def test_a_signal_that_also_ends_the_environments_workers_loses_no_iteration(ppo, small, number):
+    def pay(toy, actions):
+        if len(toy.actions) == 28:
+            signal.raise_signal(number)
+            raise EOFError
+        return 1
+
+    with pytest.raises(KeyboardInterrupt):
+        ppo.train(small(ppo, run_dir="run"), toys(ppo, reward=pay))
+    assert checkpoint("run")["global_step"] == 384
 
 
 def test_ctrl_c_spares_the_environments_workers(ppo, small):

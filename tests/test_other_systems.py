@@ -5,6 +5,7 @@ import io
 import os
 
 import pytest
+import torch
 from helpers import ROOT, SMALL, checkpoint, python
 
 WITHOUT_LINUX = """
@@ -36,6 +37,7 @@ def test_a_run_needs_nothing_of_linux(ppo, platform, error):
     flags = ["--num-envs=128", "--total-timesteps=1", "--eval-episodes=1", "--run-dir=run"]
     python("-c", code, *SMALL, *flags, env=env)
     assert checkpoint("run")["global_step"] == 1024
+    assert "--gamma" in python("-c", code, "--help", env=env).stdout
 
 
 def test_help_prints_where_there_is_no_greek(ppo):
@@ -53,3 +55,16 @@ def test_a_containers_quota_limits_the_cores(ppo, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
     assert ppo.cores() == 3
+
+
+def test_torch_takes_no_more_threads_than_there_are_cores(ppo, small, monkeypatch):
+    monkeypatch.setattr(ppo, "cores", lambda: 1)
+    torch.set_num_threads(8)
+    threads = set()
+    ppo.train(small(ppo), on_iteration=lambda numbers: threads.add(torch.get_num_threads()))
+    assert threads == {1} and torch.get_num_threads() == 8
+
+
+def test_nothing_reads_the_fields_of_proc_that_gvisor_lacks():
+    for path in [*ROOT.glob("ppo_*.py"), *ROOT.glob("benchmarks/*.py")]:
+        assert "/proc" not in path.read_text()

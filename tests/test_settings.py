@@ -6,14 +6,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, checkpoint
+from helpers import assert_same, checkpoint, python
 from toys import toys
 
 import ppo_continuous
 
 WORDS = {"false": False, "True": True, "None": None, "[1,2]": [1, 2], "(1, 'a')": (1, "a")}
 WORDS |= {"1e3": 1000, "1e-3": 0.001, "2.0": 2.0, "-7": -7, "-1e2": -100, "inf": float("inf")}
-WORDS |= {"rgb_array": "rgb_array", "a=b": "a=b", "'3'": "3", "[oops": "[oops"}
+WORDS |= {
+    "rgb_array": "rgb_array",
+    "a=b": "a=b",
+    "'3'": "3",
+    "[oops": "[oops",
+    "true": True,
+    "1E3": 1000,
+}
 
 
 @pytest.mark.parametrize("word", WORDS)
@@ -62,6 +69,7 @@ def test_random_settings_survive_saving_and_resuming(ppo, small, seed):
     ppo.train(ppo.Args(resume="run", total_timesteps=20), toys(ppo))
     second = checkpoint("run")["args"]
     assert {name: second[name] for name in given} == given
+    assert ppo.train(ppo.Args(evaluate="run"), toys(ppo))["eval_return_mean"] == 5
     assert second | {"total_timesteps": 0} == first | {"total_timesteps": 0}
 
 
@@ -79,3 +87,8 @@ def test_sizes_do_not_depend_on_the_free_memory(monkeypatch, free):
     monkeypatch.setattr(ppo_continuous, "free_memory", lambda: free)
     args, _ = ppo_continuous.prepare(ppo_continuous.Args(env_id="CartpoleSwingup-v1"), None)
     assert args.num_envs == 128
+
+
+def test_resuming_a_finished_run_from_the_command_line_succeeds(ppo, small):
+    ppo.train(small(ppo, run_dir="run"))
+    assert "is finished at step 512" in python(ppo.__file__, "--resume", "run").stdout

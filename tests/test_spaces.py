@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from helpers import assert_same, checkpoint
 from toys import action_space_for, toys
 
 import ppo_continuous
@@ -116,6 +117,7 @@ def test_a_random_nested_space_trains_and_survives_a_checkpoint(ppo, small, seed
     ppo.train(small(ppo, num_envs=2, total_timesteps=32, run_dir="run"), make_envs)
     envs = make_envs(3, 0)
     batch = envs.reset(seed=seed)[0]
+    assert_same(ppo.load_agent("run").state_dict(), checkpoint("run")["agent"])
     values = ppo.load_agent("run").value(batch)
     singles = gym.vector.utils.iterate(envs.observation_space, batch)
     torch.testing.assert_close(torch.stack([*map(ppo.load_agent("run").value, singles)]), values)
