@@ -87,7 +87,7 @@ class Args:
     hidden_sizes: tuple[int, ...] = (128, 64)  # layer widths of the actor and of the critic
 
     algorithm: Literal["actor_critic", "importance_sampling", "ppo"] = "ppo"  # the objective
-    gamma: float = 0.99  # γ: rewards count for about 1 / (1 − γ) steps; images default to 0.99
+    gamma: float = 0.995  # γ: rewards count for about 1 / (1 − γ) steps; images default to 0.99
     gae_lambda: float = 0.95  # λ: 0 trusts V's forecast (biased), 1 the actual rewards (noisy)
     norm_adv: bool = True  # scale each batch's advantages to mean 0 and deviation 1
     clip_coef: float = 0.2  # ε: moving the ratio π/π_old beyond 1 ± ε earns nothing
@@ -177,7 +177,14 @@ class Actions(nn.Module):
         return action.clamp(self.low, self.high)
 
 
-ACTIVATION = nn.ELU
+class ELU(nn.Module):
+    """x above 0, and eˣ − 1 below. It compiles to faster code than nn.ELU, which repeats its eˣ."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.where(x > 0, x.clamp(max=0).exp() - 1)
+
+
+ACTIVATION = ELU
 
 
 def sum_over_processes(x: Tensor) -> Tensor:

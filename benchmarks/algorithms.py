@@ -2,8 +2,8 @@
 
     python benchmarks/algorithms.py
 
-Every variant gets the best of the same learning rates, held constant. Each core runs one small
-training at a time. Stop it at any time: the same command goes on from there.
+Each variant's constant learning rate is chosen on some seeds, and scored on others. Each core runs
+one small training at a time. Stop it at any time: the same command goes on from there.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from algorithms_report import best_rate, plot_epochs, plot_objective, table
 from common import load, machine, save, trainer
 from worker import on_every_core
 
-TASKS = {"CartPole-v1": 0.99, "Pendulum-v1": 0.95, "LunarLanderContinuous-v3": 0.99}  # with γ
+TASKS = {"CartPole-v1": 0.99, "Pendulum-v1": 0.95, "Acrobot-v1": 0.99}  # with γ
 RATES = [3e-4, 2e-3, 1e-2]
 EPOCHS = [1, 4, 16]
 SIZES = {"num_envs": 256, "num_steps": 8, "num_minibatches": 2}
@@ -34,10 +34,9 @@ def one_run(job: Job, steps: int) -> dict[str, Any]:
     fixed |= {"optimizer": "adam", "total_timesteps": steps}
     varied = {"update_epochs": epochs, "clip_coef": clip, "learning_rate": rate, "seed": seed}
     with tempfile.TemporaryDirectory() as folder:
-        args, diverged = ppo.Args(env_id=task, algorithm=algorithm, **fixed | varied), False
+        diverged = False
         try:
-            args.run_dir = folder
-            ppo.train(args)
+            ppo.train(ppo.Args(env_id=task, algorithm=algorithm, run_dir=folder, **fixed | varied))
         except ppo.RunError:  # NaN: what is scored is its last sound iteration
             diverged = True
         score = ppo.train(ppo.Args(evaluate=folder, eval_episodes=16))["eval_return_mean"]
@@ -64,22 +63,23 @@ def run_missing(jobs: list[Job], results: dict[str, Any], out: Path) -> None:
 
 def main(
     tasks: tuple[str, ...] = tuple(TASKS),
-    seeds: tuple[int, ...] = (1, 2, 3),
+    seeds: tuple[int, ...] = (1, 2, 3, 4, 5, 6, 7, 8),  # that are scored
+    search_seeds: tuple[int, ...] = (101, 102),  # that choose the learning rates
     total_timesteps: int = 131_072,
     out: Path = Path("runs/algorithms.json"),
 ) -> None:
     about = {"machine": machine(), "sizes": SIZES | {"total_timesteps": total_timesteps}}
+    about |= {"seeds": {"scored": seeds, "search": search_seeds}}
     results: dict[str, Any] = {"runs": {}} | load(out) | about
     variants = [("actor_critic", 1), *itertools.product(["importance_sampling", "ppo"], EPOCHS)]
-    grid = itertools.product(tasks, variants, RATES, seeds)
-    run_missing(
-        [(t, a, epochs, 0.2, rate, seed) for t, (a, epochs), rate, seed in grid], results, out
-    )
+    grid = itertools.product(tasks, variants, RATES, search_seeds)
+    run_missing([(t, a, n, 0.2, rate, seed) for t, (a, n), rate, seed in grid], results, out)
     # The other ε run at the rate that suits ε = 0.2. A rate of 0 gives the untrained policy.
-    rates = {task: best_rate(results, task, "ppo", EPOCHS[-1]) for task in tasks}
-    others = itertools.product(tasks, [0.1, 0.3], seeds)
-    jobs = [(task, "ppo", EPOCHS[-1], clip, rates[task], seed) for task, clip, seed in others]
-    jobs += [(task, "ppo", 1, 0.2, 0.0, seed) for task in tasks for seed in seeds]
+    clipped = [(name, epochs, 0.2) for name, epochs in variants]
+    clipped += [("ppo", EPOCHS[-1], clip) for clip in (0.1, 0.3)]
+    jobs = [(task, "ppo", 1, 0.2, 0.0, seed) for task in tasks for seed in seeds]
+    for task, (name, epochs, clip), seed in itertools.product(tasks, clipped, seeds):
+        jobs.append((task, name, epochs, clip, best_rate(results, task, name, epochs), seed))
     run_missing(jobs, results, out)
     print(table(results, list(tasks), EPOCHS))
     plot_epochs(results, list(tasks), EPOCHS, out.with_suffix(".png"))

@@ -4,58 +4,61 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from common import mean_and_interval
 from matplotlib.figure import Figure
 
+Run = dict[str, Any]
 COLOURS = {"actor_critic": "#555555", "importance_sampling": "#e07b00", "ppo": "#1f6fd0"}
 PAPER = {"no clipping": -0.39, "ε = 0.1": 0.76, "ε = 0.2": 0.82, "ε = 0.3": 0.70}  # its Table 1
 
 
-def by_rate(results: dict[str, Any], *variant: Any) -> dict[float, list[dict[str, Any]]]:
-    """The runs of one (task, algorithm, epochs, ε), for each learning rate."""
-    found: dict[float, list[dict[str, Any]]] = {}
+def by_rate(results: dict[str, Any], role: str, *variant: Any) -> dict[float, list[Run]]:
+    """The "search" or "scored" runs of one (task, algorithm, epochs, ε), for each learning rate."""
+    found: dict[float, list[Run]] = {}
     for name, run in sorted(results["runs"].items()):
-        *words, rate, _ = name.split()
-        if words == list(map(str, variant)):
+        *words, rate, seed = name.split()
+        if words == list(map(str, variant)) and int(seed) in results["seeds"][role]:
             found.setdefault(float(rate), []).append(run)
     return found
 
 
-def mean_return(runs: list[dict[str, Any]]) -> float:
-    return statistics.mean(run["return"] for run in runs)
+def returns(runs: list[Run]) -> np.ndarray:
+    return np.array([run["return"] for run in runs])
 
 
-def best_rate(
-    results: dict[str, Any], task: str, algorithm: str, epochs: int, clip: float = 0.2
-) -> float:
-    runs = by_rate(results, task, algorithm, epochs, clip)
-    return max(filter(None, runs), key=lambda rate: mean_return(runs[rate]))
+def best_rate(results: dict[str, Any], task: str, algorithm: str, epochs: int) -> float:
+    runs = by_rate(results, "search", task, algorithm, epochs, 0.2)
+    return max(runs, key=lambda rate: returns(runs[rate]).mean())
 
 
-def best(results: dict[str, Any], *variant: Any) -> list[dict[str, Any]]:
-    return by_rate(results, *variant)[best_rate(results, *variant)]
+def best(results: dict[str, Any], task: str, name: str, epochs: int, clip: float) -> list[Run]:
+    runs = by_rate(results, "scored", task, name, epochs, clip)
+    return runs[best_rate(results, task, name, epochs)]
+
+
+def with_interval(tasks: list[np.ndarray], digits: int) -> str:
+    mean, low, high = mean_and_interval(tasks)
+    return f"{mean:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def table(results: dict[str, Any], tasks: list[str], epochs: list[int]) -> str:
     lines = [f"| algorithm | epochs | {' | '.join(tasks)} |", "|---" * (2 + len(tasks)) + "|"]
     for name in COLOURS:
         for count in epochs[:1] if name == "actor_critic" else epochs:
-            each = [(task, name, count, 0.2) for task in tasks]
-            cells = [
-                f"{mean_return(best(results, *v)):.0f} ({best_rate(results, *v):g})" for v in each
-            ]
+            each = [returns(best(results, task, name, count, 0.2)) for task in tasks]
+            cells = [with_interval([scores], digits=0) for scores in each]
             lines.append(f"| `{name}` | {count} | {' | '.join(cells)} |")
     variants = [("importance_sampling", 0.2), ("ppo", 0.1), ("ppo", 0.2), ("ppo", 0.3)]
-    scores = []
+    scaled = []
     for task in tasks:  # 0 is the untrained policy and 1 the best variant, as in the paper
-        floor = mean_return(by_rate(results, task, "ppo", 1, 0.2)[0])
-        means = [
-            mean_return(best(results, task, name, epochs[-1], clip)) for name, clip in variants
-        ]
-        scores.append([(mean - floor) / (max(means) - floor or 1) for mean in means])
-    lines += ["", f"| | {' | '.join(tasks)} | mean | the paper |", "|---" * (3 + len(tasks)) + "|"]
-    for (label, paper), row in zip(PAPER.items(), zip(*scores, strict=True), strict=True):
-        cells = [f"{score:.2f}" for score in [*row, statistics.mean(row), paper]]
-        lines.append(f"| {label} | {' | '.join(cells)} |")
+        floor = returns(by_rate(results, "scored", task, "ppo", 1, 0.2)[0]).mean()
+        each = [returns(best(results, task, name, epochs[-1], clip)) for name, clip in variants]
+        top = max(scores.mean() for scores in each)
+        scaled.append([(scores - floor) / (top - floor or 1) for scores in each])
+    lines += ["", "| | here | the paper |", "|---" * 3 + "|"]
+    for (label, paper), row in zip(PAPER.items(), zip(*scaled, strict=True), strict=True):
+        lines.append(f"| {label} | {with_interval(list(row), digits=2)} | {paper:.2f} |")
     return "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""What every benchmark needs: the trainers, a record of the machine, and result files."""
+"""What every benchmark needs: the trainers, a record of the machine, intervals and result files."""
 
 import importlib
 import importlib.metadata
@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from worker import CORES
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -48,6 +49,14 @@ def scalars(folder: str | Path) -> dict[str, list[Any]]:
 
     events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
     return {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
+
+
+def mean_and_interval(tasks: list[np.ndarray]) -> tuple[float, float, float]:
+    """The mean over tasks of their seeds' scores, and a 95% interval from resampling seeds."""
+    choose = np.random.default_rng(0).choice
+    draws = np.mean([choose(scores, (2000, len(scores))).mean(1) for scores in tasks], 0)
+    low, high = np.percentile(draws, [2.5, 97.5])
+    return float(np.mean([scores.mean() for scores in tasks])), low, high
 
 
 def load(path: Path) -> dict[str, Any]:

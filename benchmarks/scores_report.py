@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from common import mean_and_interval
 from matplotlib.figure import Figure
 from suite import SUITE
 
@@ -18,16 +19,14 @@ def kept(run: dict[str, Any]) -> float:
 
 
 def aggregate(tasks: Runs) -> str:
-    """The mean over tasks, with 0 the untrained policy and 1 the target. Seeds are resampled."""
-    draws: list[np.ndarray] = []
-    means = []
+    """The mean over tasks, with 0 the untrained policy and 1 the target."""
+    scaled = []
     for task, seeds in tasks.items():
         floor = np.mean([run["curve"][0][1] for run in seeds.values()])
-        scores = [(run["score"] - floor) / (SUITE[task].target - floor) for run in seeds.values()]
-        means.append(np.mean(scores))
-        draws.append(np.random.default_rng(len(draws)).choice(scores, (2000, len(scores))).mean(1))
-    low, high = np.percentile(np.mean(draws, 0), [2.5, 97.5])
-    return f"{np.mean(means):.3f} (95% interval {low:.3f} to {high:.3f}) on {len(tasks)} tasks"
+        scores = np.array([run["score"] for run in seeds.values()])
+        scaled.append((scores - floor) / (SUITE[task].target - floor))
+    mean, low, high = mean_and_interval(scaled)
+    return f"{mean:.3f} (95% interval {low:.3f} to {high:.3f}) on {len(tasks)} tasks"
 
 
 def table(results: dict[str, Any]) -> str:

@@ -71,8 +71,9 @@ def test_time_to_score():
 
 
 def test_the_comparison_of_the_algorithms():
-    results = run("algorithms", "--tasks", "CartPole-v1", "--seeds", "1", "--total-timesteps=1")
-    assert len(results["runs"]) == 7 * 3 + 3 and Path("objective.png").exists()
+    seeds = ["--seeds", "1", "--search-seeds", "2"]
+    results = run("algorithms", "--tasks", "CartPole-v1", *seeds, "--total-timesteps=1")
+    assert len(results["runs"]) == 7 * 3 + 10 and Path("objective.png").exists()
 
 
 def test_coverage_tells_training_from_refusal():

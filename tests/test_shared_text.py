@@ -10,7 +10,7 @@ import ppo_continuous
 import ppo_discrete
 
 DIFFERENT = {"SCRIPT", "VECTOR_DEFAULTS", "HIGHEST_RATE", "ACTIVATION", "LARGE_FAMILIES"}
-DIFFERENT |= {"Policy", "Actions", "SpaceActions", "describe_actions"}
+DIFFERENT |= {"Policy", "Actions", "SpaceActions", "describe_actions", "ELU"}
 
 
 # An `if` on one of these can be reached by one kind of action alone.
