@@ -47,7 +47,7 @@ def main(
         cells = [f"`--env-id {task} {TASKS[task]}".strip() + "`"]
         for switch in SWITCHES:
             scores = [results["runs"][f"{task} {switch} {seed}"] for seed in seeds]
-            cells.append(f"{statistics.mean(scores):.3g} ({', '.join(f'{x:.3g}' for x in scores)})")
+            cells.append(f"{statistics.mean(scores):.4g} ({', '.join(f'{x:.4g}' for x in scores)})")
         print(f"| {' | '.join(cells)} |")
 
 
