@@ -85,7 +85,9 @@ def test_resuming_a_finished_run_says_so_and_changes_nothing(ppo, small, capsys,
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGHUP, -1)]
 )
 def test_a_signal_saves_the_run(ppo, spawn, number, status):
+    handler = signal.signal(number, signal.SIG_DFL)  # under nohup, the run would ignore SIGHUP too
     process = spawn(ppo.__file__, *SMALL, "--total-timesteps", "1e9", "--run-dir", "run")
+    signal.signal(number, handler)
     wait_for(Path("run/checkpoint.pt").exists)
     wait_for(lambda: len(logged_steps("run")) > 3)
     process.send_signal(number)

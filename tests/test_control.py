@@ -156,7 +156,7 @@ def test_help_gives_the_values_that_none_stands_for(ppo):
     vector, image = ppo.VECTOR_DEFAULTS, ppo.IMAGE_DEFAULTS
     assert f"None: {vector.num_envs}; images {image.num_envs}" in shown
     assert f"None: for a batch of {vector.batch}; images {image.batch}" in shown
-    assert f"None: {vector.minibatch} samples each; images {image.minibatch}" in shown
+    assert f"None: of {vector.minibatch} samples each; images of {image.minibatch}" in shown
     rates, kls = re.findall(r"(?:start|off)\. None: (\S+); images (\S+)", shown)
     assert [*map(float, rates)] == [vector.learning_rate, image.learning_rate]
     assert [*map(float, kls)] == [vector.adaptive_kl, image.adaptive_kl]
