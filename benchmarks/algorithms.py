@@ -14,7 +14,7 @@ from typing import Any
 
 import tyro
 from algorithms_report import best_rate, plot_epochs, plot_objective, table
-from common import load, machine, save, trainer
+from common import load_matching, machine, save, trainer
 from worker import on_every_core
 
 TASKS = {"CartPole-v1": 0.99, "Pendulum-v1": 0.95, "Acrobot-v1": 0.99}  # with γ
@@ -68,9 +68,9 @@ def main(
     total_timesteps: int = 131_072,
     out: Path = Path("runs/algorithms.json"),
 ) -> None:
-    about = {"machine": machine(), "sizes": SIZES | {"total_timesteps": total_timesteps}}
-    about |= {"seeds": {"scored": seeds, "search": search_seeds}}
-    results: dict[str, Any] = {"runs": {}} | load(out) | about
+    sizes = SIZES | {"total_timesteps": total_timesteps}
+    results: dict[str, Any] = {"runs": {}} | load_matching(out, sizes=sizes)
+    results |= {"machine": machine(), "seeds": {"scored": seeds, "search": search_seeds}}
     variants = [("actor_critic", 1), *itertools.product(["importance_sampling", "ppo"], EPOCHS)]
     grid = itertools.product(tasks, variants, RATES, search_seeds)
     run_missing([(t, a, n, 0.2, rate, seed) for t, (a, n), rate, seed in grid], results, out)

@@ -63,6 +63,14 @@ def load(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text()) if path.exists() else {}
 
 
+def load_matching(path: Path, **settings: object) -> dict[str, Any]:
+    """Earlier results to go on from, which must have been measured with these settings."""
+    results = load(path)
+    if other := [name for name, value in settings.items() if results.get(name, value) != value]:
+        raise SystemExit(f"error: {path} was measured with other {other[0]}: choose a new --out")
+    return results | settings
+
+
 def save(path: Path, results: dict[str, Any]) -> None:
     """Write results so that a benchmark stopped meanwhile keeps its earlier ones."""
     path.parent.mkdir(parents=True, exist_ok=True)

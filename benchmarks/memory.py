@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-from common import ROOT, load, machine, save, scalars
+from common import ROOT, load_matching, machine, save, scalars
 from worker import on_every_core, python
 
 TASKS = {"CartPole-v1": "--hide 1 3", "Pendulum-v1": "--hide 2", "MiniGrid-MemoryS7-v0": ""}
@@ -34,7 +34,8 @@ def main(
 ) -> None:
     if unknown := set(tasks) - set(TASKS):
         raise SystemExit(f"error: there is no {', '.join(unknown)}: choose from {list(TASKS)}")
-    results: dict[str, Any] = {"runs": {}} | load(out) | {"machine": machine(), "tasks": TASKS}
+    results: dict[str, Any] = {"runs": {}} | load_matching(out, flags=flags, tasks=TASKS)
+    results["machine"] = machine()
     names = [
         f"{t} {switch} {seed}" for seed, t, switch in itertools.product(seeds, tasks, SWITCHES)
     ]

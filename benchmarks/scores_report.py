@@ -37,7 +37,7 @@ def table(results: dict[str, Any]) -> str:
         for task in filter(tasks.__contains__, SUITE):
             runs = [run for _, run in sorted(tasks[task].items())]
             scores = [run["score"] for run in runs]
-            cells = [task, f"{SUITE[task].steps / 1e6:g}M", f"{SUITE[task].target:g}"]
+            cells = [task, f"{runs[0]['steps'] / 1e6:.2g}M", f"{SUITE[task].target:g}"]
             cells += [f"{np.mean(scores):.4g}", ", ".join(f"{score:.4g}" for score in scores)]
             lines.append(f"| {' | '.join(cells)} | {min(map(kept, runs)):.0%} |")
         lines.append("")

@@ -85,13 +85,15 @@ def compare(work: Work, options: Options) -> dict[str, Any]:
     probe = ppo.Args(env_id=work.env_id, num_envs=1, compile=False)
     if others and ppo.prepare(probe, None)[0].optimizer == "muon":
         entrants["muon"] = partial(call, ours, work, [*flags, "--optimizer=muon"])
-    chosen: dict[str, Setting] = {
-        name: call(best_setting, work, who, settings) if settings != [{}] else {}
-        for name, (who, settings) in others.items()
-    }
+    chosen: dict[str, Setting] = {}
+    for name, (who, settings) in others.items():
+        print(f"  choosing settings for {name}", flush=True)
+        chosen[name] = call(best_setting, work, who, settings) if settings != [{}] else {}
     entrants |= {name: partial(call, peer, work, others[name][0], chosen[name]) for name in others}
-    # They take turns, so that a noisy minute hits everyone.
-    rounds = [{name: run() for name, run in entrants.items()} for _ in range(options.repeats)]
+    rounds = []
+    for number in range(1, options.repeats + 1):  # they take turns, so a noisy minute hits everyone
+        print(f"  round {number} of {options.repeats}", flush=True)
+        rounds.append({name: run() for name, run in entrants.items()})
     results = {}
     for name in entrants:
         rates = [turn[name]["steps_per_second"] for turn in rounds]

@@ -62,6 +62,8 @@ def test_memory():
     results = run("memory", "--tasks", "CartPole-v1", "--seeds", "1", f"--flags={flags}")
     assert results["runs"].keys() == {"CartPole-v1 --remember 1", "CartPole-v1 --no-remember 1"}
     assert all(8 <= score <= 500 for score in results["runs"].values())
+    refused = python(BENCHMARKS / "memory.py", "--out=out.json", check=False)
+    assert refused.returncode == 1 and "other flags: choose a new --out" in refused.stderr
 
 
 def test_time_to_score():
