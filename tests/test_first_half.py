@@ -27,7 +27,8 @@ def test_the_algorithm_names_nothing_before_it_is_defined(ppo):
 
 def test_the_algorithm_alone_trains_compiled(ppo):
     page = (ROOT / "docs" / "algorithm.md").read_text()
-    ending = re.search(rf"`{ppo.SCRIPT}.py`:\n\n```python\n(.*?)```", page, re.DOTALL)[1]
+    task = ppo.Args().env_id
+    (ending,) = [x for x in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if task in x]
     assert len(ending.splitlines()) <= 15
     count = "print(torch._dynamo.utils.counters['stats']['unique_graphs'])"
     Path("half.py").write_text(f"{halves(ppo)[0]}\n{ending}{count}")
