@@ -89,10 +89,11 @@ class Args:
     algorithm: Literal["actor_critic", "importance_sampling", "ppo"] = "ppo"  # the objective
     gamma: float = 0.997  # γ: rewards count for about 1 / (1 − γ) steps; images default to 0.99
     gae_lambda: float = 0.95  # λ: 0 trusts V's forecast (biased), 1 the actual rewards (noisy)
+    level_values: bool = False  # raise V to fit each batch on average; images default to off
     norm_adv: bool = True  # scale each batch's advantages to mean 0 and deviation 1
     clip_coef: float = 0.2  # ε: moving the ratio π/π_old beyond 1 ± ε earns nothing
     clip_vloss: bool = False  # also clip V's change, at ε standard deviations of the reward to come
-    ent_coef: float = 0.01  # weight of a bonus for π's randomness: entropy
+    ent_coef: float = 0.01  # weight of a bonus for π's randomness: entropy. Unset: tabular 0.03
     vf_coef: float = 0.5  # weight of the value loss
 
     optimizer: Literal["adam", "muon"] | None = None  # the update rule. None: muon; images adam
@@ -222,6 +223,13 @@ class Normaliser(nn.Module):
         mean, std = mean_and_std(self.sums.add_(power_sums(x, valid)))
         self.mean.copy_(mean)
         self.std.copy_(std)
+
+    def shift(self, amount: Tensor) -> None:
+        """Move the statistics as if every row shown so far had been larger by this much."""
+        count, total, squares = self.sums
+        squares.add_(amount * (2 * total + count * amount))
+        total.add_(count * amount)
+        self.mean.add_(amount)
 
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
@@ -431,15 +439,34 @@ class Collector:
 # ---- 4. Advantages -------------------------------------------------------------------------------
 
 
+def surprise(rollout: Rollout, gamma: float) -> Tensor:
+    """δ = r + γV(s') − V(s): by how much each step beat V's forecast. A filler row has none."""
+    # A time limit ends the episode but not the task, so only a real termination drops V(s').
+    next_value = rollout.value[1:].where(~rollout.terminated[:-1], 0)
+    delta = rollout.reward[:-1] + gamma * next_value - rollout.value[:-1]
+    return delta.where(rollout.valid[:-1], 0)
+
+
+def level_values(networks: ActorCritic, rollout: Rollout, gamma: float) -> None:
+    """Raise V by one amount in every state, toward the level at which δ averages 0.
+
+    A short rollout shows V only a few steps of reward, so its level would trail the policy by tens
+    of iterations. All that time, ending an episode would seem to forfeit less than it does.
+    """
+    # Raising V by 1 lowers a step's δ by 1 − γ, or by the whole 1 if the task ended there.
+    slope = (1 - gamma * ~rollout.terminated[:-1]) * rollout.valid[:-1]
+    sums = sum_over_processes(torch.stack([surprise(rollout, gamma).sum(), slope.sum()]))
+    shift = sums[0] / (sums[1] + 10)  # the 10 damps the shift if a batch is too small to trust
+    shift = shift.clamp(min=0)  # a V that is too high is left so: it draws π to unvisited states
+    rollout.value.add_(shift)
+    networks.value_norm.shift(shift)  # so the network keeps its precision for what varies
+
+
 def estimate_advantages(rollout: Rollout, gamma: float, gae_lambda: float, normalise: bool) -> None:
     """Generalised advantage estimation (arXiv:1506.02438): A[t] = δ[t] + γλ·A[t+1]."""
-    terminated = rollout.terminated[:-1]
-    valid = rollout.valid[:-1]
-    # A time limit ends the episode but not the task, so only a real termination drops V(s').
-    next_value = rollout.value[1:].where(~terminated, 0)
-    # δ = r + γV(s') − V(s) is one step's surprise. A filler row has none, and passes none back.
-    delta = (rollout.reward[:-1] + gamma * next_value - rollout.value[:-1]).where(valid, 0)
-    carry = gamma * gae_lambda * (valid & ~terminated)
+    delta = surprise(rollout, gamma)
+    # The sum stops where an episode does: a filler row passes nothing back.
+    carry = gamma * gae_lambda * (rollout.valid & ~rollout.terminated)
     advantage = rollout.advantage  # its last row stays 0
     for t in reversed(range(len(delta))):
         advantage[t] = delta[t] + carry[t] * advantage[t + 1]
@@ -720,6 +747,7 @@ def ppo(
     # fuse=False for what runs once an iteration: compiling it would cost more than it saves.
     fast_act = fast(act, networks, rollout.flat(), fuse=args.compile)
     fast_learn = fast(learn, networks, optimizer, rollout.flat(), settings, fuse=args.compile)
+    fast_level = fast(level_values, networks, rollout, args.gamma, fuse=False)
     gae = args.gamma, args.gae_lambda, args.norm_adv
     fast_advantages = fast(estimate_advantages, rollout, *gae, fuse=False)
     fast_rescale = fast(networks.rescale_values, rollout.target, rollout.valid, fuse=False)
@@ -732,6 +760,8 @@ def ppo(
 
         collector.collect(fast_act)  # play π, which from here on is π_old
         collected = time.perf_counter()
+        if args.level_values:
+            fast_level()  # correct V's error that is common to all states
         fast_advantages()  # judge each action
         fast_rescale()  # bring the critic's targets to a standard size
         losses, ratio = update(rollout, fast_learn, args)  # move π, but not far
@@ -1532,7 +1562,7 @@ def read_checkpoint(folder: str | os.PathLike[str]) -> Checkpoint:
 
 def from_format_1(saved: Checkpoint) -> Checkpoint:
     """That format trained with Adam, and held NumPy's numbers as they were, or as text."""
-    args = saved["args"] | {"optimizer": "adam"}
+    args = saved["args"] | {"optimizer": "adam", "level_values": False}
     for name in args.keys() - {"env_id", "env_kwargs", "exp_name", "run_dir"}:
         args[name] = tree_map_only(str, meant, args[name])
     agent = {re.sub("^value_norm", "networks.value_norm", k): x for k, x in saved["agent"].items()}
@@ -1810,6 +1840,10 @@ def choose_the_rest(args: Args, task: Task, family: str, done: int) -> None:
         args.learning_rate = defaults.learning_rate
     if task.image and "gamma" not in chosen(args):
         args.gamma = 0.99
+    if task.image and "level_values" not in chosen(args):
+        args.level_values = False
+    if all(one_hot for _, one_hot in task.fields) and "ent_coef" not in chosen(args):
+        args.ent_coef = 0.03  # numbered states share nothing, so each must be explored on its own
     if args.algorithm == "actor_critic":  # each sample is used once, and A is the one-step δ
         args.update_epochs = 1
         args.gae_lambda = 0.0

@@ -31,7 +31,7 @@ def one_run(job: Job, steps: int) -> dict[str, Any]:
     ppo = trainer(task)
     fixed = {"anneal_lr": False, "ent_coef": 0, "hidden_sizes": (64, 64), "eval_episodes": 0}
     fixed |= SIZES | {"compile": False, "bf16": False, "cuda": False, "gamma": TASKS[task]}
-    fixed |= {"optimizer": "adam", "total_timesteps": steps}
+    fixed |= {"optimizer": "adam", "level_values": False, "total_timesteps": steps}
     varied = {"update_epochs": epochs, "clip_coef": clip, "learning_rate": rate, "seed": seed}
     with tempfile.TemporaryDirectory() as folder:
         diverged = False

@@ -26,6 +26,7 @@ def one_update(ppo):
         ppo.act(run.networks, whole.flat(), torch.arange(9 * 16), whole.flat().obs.clone())
         for mine, everyones in zip(rollout, whole, strict=True):
             mine.copy_(everyones[:, rank::world])
+        ppo.level_values(run.networks, rollout, 0.9)
         run.advantages()
         run.networks.rescale_values(rollout.target, rollout.valid)
         # That zeroed the head. Adam would magnify the rounding in the tiny gradients behind it.

@@ -50,6 +50,7 @@ def test_format_1_opens_with_numpys_numbers_in_it(ppo):
     )
     assert ppo.train(ppo.Args(resume="run", total_timesteps=step + 1))["global_step"] > step
     assert type(checkpoint("run")["gain"]) is float
+    assert checkpoint("run")["args"]["level_values"] is False  # as it was trained
 
 
 def test_a_fresh_process_scores_a_saved_policy_the_same(ppo, small):

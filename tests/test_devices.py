@@ -22,6 +22,7 @@ def test_the_steps_stay_on_their_device_and_read_nothing_back(ppo, start, image)
     run.rollout = rollout = ppo.allocate_rollout(networks, 8, 2, pixels=image)
     run.act, run.learn = run.bind(ppo.act, ppo.learn)
     outputs = [run.act(torch.arange(2, device="meta"), rollout.obs[0])]
+    ppo.level_values(networks, rollout, 0.9)
     run.advantages()
     networks.rescale_values(rollout.target, rollout.valid)
     outputs += [*run.update()[0], *ppo.review(networks, rollout).values()]
@@ -83,6 +84,7 @@ def test_the_update_never_waits_for_the_gpu(ppo, start):
     run.update()
     torch.cuda.set_sync_debug_mode("error")
     try:
+        ppo.level_values(run.networks, run.rollout, 0.9)
         run.advantages()
         run.update()
     finally:

@@ -133,6 +133,26 @@ def test_the_entropy_bonus_is_shared_among_an_actions_parts_unless_given(start, 
     assert start(ppo_continuous, num_envs=1, **given).args.ent_coef == pytest.approx(used)
 
 
+@pytest.mark.parametrize(
+    ("given", "used"),
+    [({}, 0.01), ({"env_id": "Taxi-v3"}, 0.03), ({"env_id": "Taxi-v3", "ent_coef": 0.01}, 0.01)],
+)
+def test_numbered_states_get_a_larger_entropy_bonus_unless_one_is_given(start, given, used):
+    assert start(ppo_discrete, num_envs=1, **given).args.ent_coef == used
+
+
+@pytest.mark.parametrize(
+    ("given", "used"),
+    [
+        ({}, True),
+        ({"env_id": "CarRacing-v3"}, False),
+        ({"env_id": "CarRacing-v3", "level_values": True}, True),
+    ],
+)
+def test_values_are_levelled_for_vectors_and_for_images_only_if_asked(start, given, used):
+    assert start(ppo_continuous, num_envs=1, **given).args.level_values is used
+
+
 def test_metaworld_shows_its_success_rate(small, capsys):
     task = {"env_id": "MetaWorld/Reach-v3", "env_kwargs": {"max_episode_steps": 3}}
     args = small(ppo_continuous, num_envs=1, total_timesteps=8, eval_episodes=1, **task)

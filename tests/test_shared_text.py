@@ -15,7 +15,7 @@ DIFFERENT |= {"Policy", "Actions", "SpaceActions", "describe_actions", "ELU"}
 
 # An `if` on one of these can be reached by one kind of action alone.
 ONE_SIDED = {
-    ppo_discrete: ["'atari'", "'lives'", "'legal_action_mask'"],
+    ppo_discrete: ["'atari'", "all((one_hot", "'lives'", "'legal_action_mask'"],
     ppo_continuous: ["'mujoco'", "'low'"],
 }
 
