@@ -36,7 +36,7 @@ def table(results: dict[str, Any]) -> str:
         lines += ["| task | steps | target | mean | seeds | least gain kept |", "|---" * 6 + "|"]
         for task in filter(tasks.__contains__, SUITE):
             runs = [run for _, run in sorted(tasks[task].items())]
-            scores = [run["score"] for run in runs]
+            scores = [round(run["score"], 4) + 0.0 for run in runs]  # −0.0 + 0.0 is 0.0
             cells = [task, f"{runs[0]['steps'] / 1e6:.2g}M", f"{SUITE[task].target:g}"]
             cells += [f"{np.mean(scores):.4g}", ", ".join(f"{score:.4g}" for score in scores)]
             lines.append(f"| {' | '.join(cells)} | {min(map(kept, runs)):.0%} |")
