@@ -95,6 +95,7 @@ class Args:
     clip_vloss: bool = False  # also clip V's change, at ε standard deviations of the reward to come
     ent_coef: float = 0.005  # weight of a bonus for π's randomness: entropy. Unset: 0.06 ÷ parts
     vf_coef: float = 0.5  # weight of the value loss
+    fence_coef: float = 1.0  # weight of a penalty on π's `beyond_fence`. Images, no bounds: 0
 
     optimizer: Literal["adam", "muon"] | None = None  # the update rule. None: muon; images adam
     learning_rate: float | None = None  # the step size at the start. None: 1e-3; images 5e-4
@@ -135,9 +136,10 @@ class Args:
 class Policy:
     """π(·|s) for a batch of states: an independent Gaussian for each part of an action."""
 
-    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+    def __init__(self, mean: Tensor, log_std: Tensor, fence: Tensor) -> None:
         self.mean = mean  # (batch, parts)
         self.log_std = log_std.expand_as(mean)
+        self.fence = fence  # the lowest and the highest log σ that cost nothing
 
     def sample(self) -> Tensor:
         return self.mean + self.log_std.exp() * torch.randn_like(self.mean)
@@ -152,6 +154,13 @@ class Policy:
     def entropy(self) -> Tensor:
         return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(1)
 
+    def beyond_fence(self) -> Tensor:
+        """A penalty that is 0 while the mean is within ±1, and σ is within the fence."""
+        # Actions are clipped to ±1. Far beyond that all samples act alike, and learning stops.
+        mean_error = self.mean - self.mean.clamp(-1, 1)
+        std_error = self.log_std - self.log_std.clamp(self.fence[0], self.fence[1])
+        return (mean_error**2 + 10 * std_error**2).mean(1)  # 10 lets σ stray by a few percent
+
 
 class Actions(nn.Module):
     """Turns the actor's outputs into a policy, and its samples into the environment's actions."""
@@ -162,15 +171,24 @@ class Actions(nn.Module):
         self.low = nn.Buffer(low)
         self.high = nn.Buffer(high)
         # Map the policy's [−1, 1] onto [low, high]. A range of 1e6 or more counts as unbounded.
-        bounded = high - low < 1e6
-        self.centre = nn.Buffer(((high + low) / 2).where(bounded, 0))
-        self.radius = nn.Buffer(((high - low) / 2).where(bounded, 1))
+        self.bounded = high - low < 1e6
+        self.centre = nn.Buffer(((high + low) / 2).where(self.bounded, 0))
+        self.radius = nn.Buffer(((high - low) / 2).where(self.bounded, 1))
         # The deviation σ is learnt, and is the same in every state. At its start of 0.6,
         # nine samples in ten fall within the bounds.
         self.log_std = nn.Parameter(torch.full((self.outputs,), -0.5))
+        self.fence = nn.Buffer(torch.tensor([-math.inf, math.inf]), persistent=False)
+
+    def move_fence(self, progress: float) -> None:
+        """Set σ's range for this share of the run: π must explore early, and be precise late."""
+        # The parts' noise together has a length of at least 1 at first, and of 0 at the end.
+        lowest = (1 - progress) / math.sqrt(self.outputs)
+        # Clipped noise is free, so the entropy bonus alone would go on widening σ.
+        highest = 1 - 0.8 * progress
+        self.fence.copy_(torch.tensor([lowest, highest]).log())
 
     def forward(self, outputs: Tensor, obs: Tensor) -> Policy:
-        return Policy(outputs, self.log_std)  # only discrete actions read `obs`, for legal moves
+        return Policy(outputs, self.log_std, self.fence)  # only discrete actions read `obs`
 
     def for_env(self, action: Tensor) -> Tensor:
         # Only the environment's copy is clipped: the ratio needs the action that was sampled.
@@ -503,6 +521,7 @@ class Settings(NamedTuple):
     clip_coef: Tensor
     ent_coef: Tensor
     vf_coef: Tensor
+    fence_coef: Tensor
     max_grad_norm: Tensor
 
     @staticmethod
@@ -561,6 +580,7 @@ def loss(
         clipfrac=((ratio - 1).abs() > settings.clip_coef).float(),
     )
     total = losses.policy_loss + settings.vf_coef * value_loss - settings.ent_coef * losses.entropy
+    total = total + settings.fence_coef * policy.beyond_fence()
     sums = torch.stack([*losses]).where(batch.valid, 0).sum(1)
     return total.where(batch.valid, 0).sum(), (sums, ratio)
 
@@ -773,6 +793,7 @@ def ppo(
         remaining = 1 - step / args.total_timesteps if args.anneal_lr else 1.0
         rate = args.learning_rate * remaining * rate_factor
         optimizer.learning_rate.fill_(rate)
+        networks.actions.move_fence(step / args.total_timesteps)
 
         collector.collect(fast_act)  # play π, which from here on is π_old
         collected = time.perf_counter()
@@ -1532,6 +1553,7 @@ def read_checkpoint(folder: str | os.PathLike[str]) -> Checkpoint:
 def from_format_1(saved: Checkpoint) -> Checkpoint:
     """That format trained with Adam, and held NumPy's numbers as they were, or as text."""
     args = saved["args"] | {"optimizer": "adam", "level_values": False}
+    args["fence_coef"] = 0.0
     for name in args.keys() - {"env_id", "env_kwargs", "exp_name", "run_dir"}:
         args[name] = tree_map_only(str, meant, args[name])
     agent = {re.sub("^value_norm", "networks.value_norm", k): x for k, x in saved["agent"].items()}
@@ -1692,6 +1714,7 @@ IMAGE_DEFAULTS = Defaults(64, 2048, 256, "adam", learning_rate=5e-4, adaptive_kl
 # What a value must be, and the arguments that this holds for. In a tuple it holds for each entry.
 SIZES = "num_envs num_steps num_minibatches update_epochs hidden_sizes"
 COEFFICIENTS = "learning_rate adaptive_kl clip_coef ent_coef vf_coef"
+COEFFICIENTS += " fence_coef"
 SWITCHES = " ".join(field.name for field in dataclasses.fields(Args) if field.type == "bool")
 ALGORITHMS = "actor_critic", "importance_sampling", "ppo"
 RULES: dict[str, tuple[Callable[[Any], object], str]] = {
@@ -1814,6 +1837,8 @@ def choose_the_rest(args: Args, task: Task, family: str, done: int) -> None:
     if "low" in task.actions and not task.image and "ent_coef" not in chosen(args):
         # Entropy is a sum over an action's parts, so this pays the same for their mean in any task.
         args.ent_coef = 0.06 / task.actions["low"].numel()
+    if "fence_coef" not in chosen(args):  # an unbounded action may need any mean and any σ
+        args.fence_coef *= not task.image and bool(Actions(**task.actions).bounded.all())
     if args.algorithm == "actor_critic":  # each sample is used once, and A is the one-step δ
         args.update_epochs = 1
         args.gae_lambda = 0.0

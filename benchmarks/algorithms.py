@@ -32,6 +32,7 @@ def one_run(job: Job, steps: int) -> dict[str, Any]:
     fixed = {"anneal_lr": False, "ent_coef": 0, "hidden_sizes": (64, 64), "eval_episodes": 0}
     fixed |= SIZES | {"compile": False, "bf16": False, "cuda": False, "gamma": TASKS[task]}
     fixed |= {"optimizer": "adam", "level_values": False, "total_timesteps": steps}
+    fixed |= {"fence_coef": 0} if ppo.SCRIPT == "ppo_continuous" else {}
     varied = {"update_epochs": epochs, "clip_coef": clip, "learning_rate": rate, "seed": seed}
     with tempfile.TemporaryDirectory() as folder:
         diverged = False

@@ -51,6 +51,7 @@ def test_format_1_opens_with_numpys_numbers_in_it(ppo):
     assert ppo.train(ppo.Args(resume="run", total_timesteps=step + 1))["global_step"] > step
     assert type(checkpoint("run")["gain"]) is float
     assert checkpoint("run")["args"]["level_values"] is False  # as it was trained
+    assert checkpoint("run")["args"].get("fence_coef", 0) == 0
 
 
 def test_a_fresh_process_scores_a_saved_policy_the_same(ppo, small):

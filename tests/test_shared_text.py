@@ -16,7 +16,7 @@ DIFFERENT |= {"Policy", "Actions", "SpaceActions", "describe_actions", "ELU"}
 # An `if` on one of these can be reached by one kind of action alone.
 ONE_SIDED = {
     ppo_discrete: ["'atari'", "all((one_hot", "'lives'", "'legal_action_mask'"],
-    ppo_continuous: ["'mujoco'", "'low'"],
+    ppo_continuous: ["'mujoco'", "'low'", "'fence_coef'"],
 }
 
 
@@ -38,6 +38,8 @@ def shared_lines(module):
             own.append(node)
     for node in own:
         lines[node.lineno - 1 : node.end_lineno] = [""] * (node.end_lineno - node.lineno + 1)
+    if module is ppo_continuous:  # only a Gaussian has a fence
+        lines = [line for line in lines if "fence" not in line]
     return [line.replace("SpaceActions", "Actions") for line in lines if line]
 
 

@@ -158,6 +158,8 @@ def iterate(
         began = time.perf_counter()
         remaining = 1 - step / args.total_timesteps
         optimizer.learning_rate.fill_(args.learning_rate * remaining * factor)
+        if ppo is ppo_continuous:
+            networks.actions.move_fence(1 - remaining)
         collector.collect(act)
         ppo.estimate_advantages(rollout, args.gamma, args.gae_lambda, args.norm_adv)
         networks.rescale_values(rollout.target, rollout.valid)

@@ -1,0 +1,77 @@
+"""A Gaussian policy's mean and deviation are kept where they can learn."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from toys import toys
+
+import ppo_continuous as ppo
+
+
+def penalty(mean, std, progress):
+    ones = torch.ones(len(mean))
+    actions = ppo.Actions(-3 * ones, 5 * ones)
+    actions.log_std.data = torch.tensor(std).log()
+    actions.move_fence(progress)
+    return actions(torch.tensor([mean]), None).beyond_fence().item()
+
+
+@pytest.mark.parametrize(
+    ("mean", "std", "progress", "right"),
+    [
+        ([-1.0, 1.0, 0.3, 0.0], [0.5, 1.0, 0.7, 0.6], 0, 0),
+        ([-1.0, 1.0, 0.3, 0.0], [0.25, 0.6, 0.3, 0.4], 0.5, 0),
+        ([-3.0, 2.0], [0.8, 0.8], 0, (4 + 1) / 2),
+        ([0.0], [np.e**-2], 0, 40),
+        ([0.0], [0.5 / np.e], 0.5, 10),
+        ([0.0], [0.6 * np.e], 0.5, 10),
+    ],
+)
+def test_only_what_lies_beyond_it_costs(mean, std, progress, right):
+    assert penalty(mean, std, progress) == pytest.approx(right, abs=1e-4)
+
+
+def halfway(small, reward, **changes):
+    """The policy of a run that is stopped at half of its budget."""
+    sizes = {"num_envs": 64, "total_timesteps": 64 * 8 * 80, "hidden_sizes": (8,), "gamma": 0}
+    args = small(ppo, learning_rate=0.01, anneal_lr=False, run_dir="run", **sizes, **changes)
+    ppo.train(args, toys(ppo, reward=reward), lambda x: x["global_step"] >= 64 * 8 * 40)
+    return ppo.load_agent("run").judge([1.0, 7.0])[0]
+
+
+@pytest.mark.parametrize(("fence_coef", "low", "high"), [(1, 0.3, 0.4), (0, 0, 0.15)])
+def test_costly_noise_does_not_die_out(small, fence_coef, low, high):
+    policy = halfway(small, lambda toy, actions: -(actions**2).sum(1), fence_coef=fence_coef)
+    assert low < policy.log_std.exp().mean() < high
+
+
+@pytest.mark.parametrize(("fence_coef", "low", "high"), [(1, 0.5, 0.7), (0, 2, np.inf)])
+def test_free_noise_does_not_grow_without_end(small, fence_coef, low, high):
+    policy = halfway(small, lambda toy, actions: 0.0, fence_coef=fence_coef, ent_coef=0.1)
+    assert low < policy.log_std.exp().mean() < high
+
+
+@pytest.mark.parametrize(("fence_coef", "low", "high"), [(1, 1, 1.7), (0, 2, np.inf)])
+def test_a_mean_stays_near_the_bound_that_pays_best(small, fence_coef, low, high):
+    policy = halfway(
+        small, lambda toy, actions: actions.sum(1), fence_coef=fence_coef, ent_coef=0.3
+    )
+    assert low < policy.mean.mean() < high
+
+
+@pytest.mark.parametrize(
+    ("high", "given", "used"), [(2, {}, 1), (np.inf, {}, 0), (np.inf, {"fence_coef": 1}, 1)]
+)
+def test_unbounded_actions_have_no_fence_unless_asked(start, high, given, used):
+    space = gym.spaces.Box(np.float32([-2, -2]), np.float32([2, high]))
+    assert start(ppo, toys(ppo, action_space=space), **given).args.fence_coef == used
+
+
+def test_images_have_no_fence(start):
+    assert start(ppo, env_id="CarRacing-v3", num_envs=1).args.fence_coef == 0
+
+
+def test_a_negative_weight_is_refused(small):
+    with pytest.raises(ppo.RunError, match="--fence-coef is -1: it must be 0 or more"):
+        ppo.train(small(ppo, fence_coef=-1))
