@@ -15,7 +15,7 @@ from typing import Any
 
 import tyro
 from common import ROOT, load, machine, save, scalars, script_for, trainer
-from scores_report import plot, table
+from scores_report import ablation, plot, table
 from suite import SUITE
 from worker import on_every_core, python
 
@@ -73,6 +73,8 @@ def main(options: Options) -> None:
         save(options.out, results)
         print(f"{task}, seed {seed}: {result['score']:.4g}", flush=True)
     print(table(results))
+    if len(results["flags"]) > 1:
+        print(ablation(results))
     plot(done, options.out.with_suffix(".png"))
 
 

@@ -44,6 +44,21 @@ def table(results: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def ablation(results: dict[str, Any]) -> str:
+    """A row for each set of flags, on the tasks that ran with any: the mean (lowest to highest)."""
+    flagged = {task for flags, tasks in results["flags"].items() if flags for task in tasks}
+    names = [task for task in SUITE if task in flagged]
+    lines = [f"| flags | {' | '.join(names)} |", "|---" * (len(names) + 1) + "|"]
+    for flags, tasks in results["flags"].items():
+        cells = [f"`{flags}`" if flags else "none"]
+        for task in names:
+            scores = sorted(round(run["score"], 2) + 0.0 for run in tasks.get(task, {}).values())
+            spread = f" ({scores[0]:.4g} to {scores[-1]:.4g})" if len(scores) > 1 else ""
+            cells.append(f"{np.mean(scores):.4g}{spread}" if scores else "")
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
 def plot(tasks: Runs, path: Path) -> None:
     rows = math.ceil(len(tasks) / 4)
     figure = Figure(figsize=(11, 0.5 + 2 * rows), layout="constrained")

@@ -57,6 +57,21 @@ def test_scores():
     assert result["curve"][0][0] == 0 and result["curve"][-1][1] == pytest.approx(result["score"])
 
 
+def test_the_ablation_sets_each_flag_beside_the_defaults(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    three = {seed: {"score": score} for seed, score in enumerate([9, 2, 7])}
+    one = {1: {"score": -1e-5}}
+    flags = {"": {"Taxi-v3": three, "Ant-v4": one, "Pong-v5": one}, "-a": {"Taxi-v3": one}}
+    flags["-b"] = {"Ant-v4": three}
+    assert importlib.import_module("scores_report").ablation({"flags": flags}).splitlines() == [
+        "| flags | Taxi-v3 | Ant-v4 |",
+        "|---|---|---|",
+        "| none | 6 (2 to 9) | 0 |",
+        "| `-a` | 0 |  |",
+        "| `-b` |  | 6 (2 to 9) |",
+    ]
+
+
 def test_memory():
     flags = "--no-compile --num-envs 16 --total-timesteps 256"
     results = run("memory", "--tasks", "CartPole-v1", "--seeds", "1", f"--flags={flags}")
