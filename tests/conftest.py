@@ -25,6 +25,7 @@ def ppo(request):
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # spinning threads would slow the test next door
+    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # for commands that set their own count
     torch.set_num_threads(1)
     torch.manual_seed(0)
 
