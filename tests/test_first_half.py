@@ -38,4 +38,4 @@ def test_the_algorithm_alone_trains_compiled(ppo):
     if ppo.SCRIPT == "ppo_discrete":  # poles that fell
         assert max(numbers[:5]) > 200 and sum(numbers[-5:]) < 50
     else:  # reward a step, over an episode's 200 steps
-        assert sum(numbers[:13]) / 13 < -4 and sum(numbers[-13:]) / 13 > -2.5
+        assert sum(numbers[:13]) / 13 < -4 and sum(numbers[-13:]) / 13 > -1.5
