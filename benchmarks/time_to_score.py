@@ -3,8 +3,8 @@
     python benchmarks/time_to_score.py
 
 Both are scored the same way: now and then the clock stops, and the most likely actions play 10
-episodes in fresh environments. The peer runs with one thread and with two, and the better counts.
-It is stopped at `patience` times our time.
+episodes in fresh environments. Ours runs on an empty compile cache, and again on a filled one.
+The peer gets one thread or two, whichever is faster, and stops at `patience` times our slower time.
 """
 
 import tempfile
@@ -86,7 +86,7 @@ def score(task: str, model: Any, env: Any) -> float:
     return float(total.mean())
 
 
-def stable_baselines3(task: str, seed: int, goal: float, limit: float, threads: int) -> Any:
+def zoo_model(task: str, seed: int, threads: int) -> Any:
     import torch
     from peers import sb3_envs
     from stable_baselines3 import PPO
@@ -101,17 +101,41 @@ def stable_baselines3(task: str, seed: int, goal: float, limit: float, threads: 
         env = VecNormalize(env, gamma=settings["gamma"])
         network = {"log_std_init": -2, "ortho_init": False, "activation_fn": torch.nn.ReLU}
         settings = settings | {"policy_kwargs": network | {"net_arch": [256, 256]}}
-    model = PPO("MlpPolicy", env, device="cpu", **settings)
+    return PPO("MlpPolicy", env, device="cpu", **settings)
+
+
+def trial_seconds(task: str, threads: int) -> float:
+    model = zoo_model(task, 0, threads)
+    model.learn(1)  # the first iteration also loads torch's optimisers
+    started = time.time()
+    model.learn(2048, reset_num_timesteps=False)
+    return time.time() - started
+
+
+def stable_baselines3(task: str, seed: int, goal: float, limit: float, threads: int) -> Any:
+    model = zoo_model(task, seed, threads)
     seconds = time.time() - psutil.Process().create_time()
     while True:
         started = time.time()
         while time.time() - started < max(1, seconds / 20):
             model.learn(1, reset_num_timesteps=False)  # one iteration; the Zoo's rates are constant
         seconds += time.time() - started
-        result = score(task, model, env)
+        result = score(task, model, model.env)
         if result >= goal or seconds > limit:
             progress = {"seconds": seconds, "steps": model.num_timesteps, "threads": threads}
             return progress | {"score": result, "reached": result >= goal}
+
+
+def table(results: dict[str, Any]) -> str:
+    def cell(run: dict[str, Any]) -> str:
+        seconds = f"{run['seconds']:.0f} s"
+        return seconds if run["reached"] else f"only {run['score']:.0f} at {seconds}"
+
+    lines = ["| task | goal | cold | warm | Stable-Baselines3 |", "|---" * 5 + "|"]
+    for name, runs in sorted(results["tasks"].items()):
+        times = [cell(runs[who]) for who in ["cold", "warm", "stable_baselines3"]]
+        lines.append(f"| {name} | {runs['goal']:g} | {' | '.join(times)} |")
+    return "\n".join(lines)
 
 
 def main(
@@ -128,14 +152,13 @@ def main(
         with tempfile.TemporaryDirectory() as cache:
             env = {"TORCHINDUCTOR_CACHE_DIR": cache}
             times = {name: call(ours, *job, compile, env=env) for name in ["cold", "warm"]}
-        limit = patience * times["warm"]["seconds"]
-        tries = [call(stable_baselines3, *job, limit, n) for n in range(1, min(CORES, 2) + 1)]
-        times["stable_baselines3"] = min(
-            tries, key=lambda run: (0, run["seconds"]) if run["reached"] else (1, -run["score"])
-        )
+        limit = patience * max(run["seconds"] for run in times.values())
+        _, threads = min((call(trial_seconds, task, n), n) for n in range(1, min(CORES, 2) + 1))
+        times["stable_baselines3"] = call(stable_baselines3, *job, limit, threads)
         results["tasks"][f"{task}, seed {seed}"] = {"goal": job[2]} | times
         save(out, results)
         print(task, times, flush=True)
+    print(table(results))
 
 
 if __name__ == "__main__":

@@ -87,6 +87,16 @@ def test_time_to_score():
     assert all(times[who]["reached"] for who in ["cold", "warm", "stable_baselines3"])
 
 
+def test_a_time_that_did_not_reach_the_goal_is_not_shown_as_one(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    from time_to_score import table
+
+    reached = {"seconds": 20.4, "score": 210.0, "reached": True}
+    stopped = {"seconds": 61.0, "score": -35.2, "reached": False}
+    runs = {"goal": 200, "cold": reached, "warm": reached, "stable_baselines3": stopped}
+    assert table({"tasks": {"A": runs}}).endswith("| A | 200 | 20 s | 20 s | only -35 at 61 s |")
+
+
 def test_the_comparison_of_the_algorithms():
     seeds = ["--seeds", "1", "--search-seeds", "2"]
     results = run("algorithms", "--tasks", "CartPole-v1", *seeds, "--total-timesteps=1")
