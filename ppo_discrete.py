@@ -279,7 +279,8 @@ class ActorCritic(nn.Module):
         # A small gain starts π the same in every state. V starts at 0, so that until the first
         # reward no action seems to beat it, and π does not drift on the noise of a random V.
         self.actor_head = layer(nn.Linear(hidden_sizes[-1], actions.outputs), gain=0.01)
-        self.critic_head = layer(nn.Linear(hidden_sizes[-1], 1), gain=0)
+        # But a shared encoder first learns to see from V's gradient, which needs a head to pass it.
+        self.critic_head = layer(nn.Linear(hidden_sizes[-1], 1), gain=0 if encoder is None else 1)
         self.value_norm = Normaliser(1)  # so that rewards of any size are learnt alike
         self.requires_grad_(False)  # gradients will come from torch.func.grad, not from backward()
 
@@ -298,14 +299,14 @@ class ActorCritic(nn.Module):
         """Fit `value_norm` to the values that V is to learn, its targets.
 
         The head is adjusted so that V in reward units is unchanged (PopArt, arXiv:1602.07714).
-        On the first call it is zeroed instead, so that V starts at the targets' mean.
+        On the first call its bias is zeroed instead, so that V starts near the targets' mean.
         """
         head = self.critic_head
         weight = head.weight * self.value_norm.std
         bias = self.value_norm.undo(head.bias)
         trained = self.value_norm.sums[0] > 0
         self.value_norm.update(target, valid)
-        head.weight.copy_(trained * weight / self.value_norm.std)
+        head.weight.copy_(weight / self.value_norm.std)
         head.bias.copy_(trained * self.value_norm(bias))
 
 

@@ -29,8 +29,6 @@ def one_update(ppo):
         ppo.level_values(run.networks, rollout, 0.9)
         run.advantages()
         run.networks.rescale_values(rollout.target, rollout.valid)
-        # That zeroed the head. Adam would magnify the rounding in the tiny gradients behind it.
-        run.networks.critic_head.weight.copy_(torch.linspace(-0.2, 0.3, 8))
         run.optimizer.learning_rate.fill_(0.01)
         metrics = torch.stack([*run.update()[0], *ppo.review(run.networks, rollout).values()])
         run.args.target_kl = 1e-9

@@ -107,6 +107,7 @@ def test_a_feature_that_never_changes_is_normalised_to_zero(ppo, small):
 def test_moving_the_value_normaliser_leaves_the_values_alone(ppo, start):
     agent, obs = start(ppo, toys(ppo)).agent, torch.randn(50, 2)
     networks, valid = agent.networks, torch.ones(50, dtype=torch.bool)
+    networks.critic_head.weight.zero_()  # as it is made
     networks.rescale_values(torch.randn(50) + 3, valid)
     torch.testing.assert_close(agent.value(obs), networks.value_norm.mean.expand(50))  # at first
     networks.critic_head.weight.normal_(std=0.1)
@@ -114,6 +115,17 @@ def test_moving_the_value_normaliser_leaves_the_values_alone(ppo, start):
     networks.rescale_values(30 * torch.randn(50) - 100, valid)
     assert networks.value_norm.std > 10
     torch.testing.assert_close(agent.value(obs), before, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_only_a_shared_encoder_gets_the_critics_gradient_from_the_first_step(ppo, small, shared):
+    pixels = "Pong-v5" if ppo.SCRIPT == "ppo_discrete" else "CarRacing-v3"
+    _, saved = ppo.prepare(small(ppo, **{"env_id": pixels} if shared else {}), None)
+    networks = ppo.restore_agent(saved).networks
+    networks.rescale_values(torch.randn(50), torch.ones(50, dtype=torch.bool))
+    obs = torch.rand(2, networks.obs_size) * 255
+    gradient = torch.func.grad(lambda obs: networks(obs)[1].sum())(obs)
+    assert gradient.any() == shared
 
 
 @pytest.mark.parametrize("shape", [(8, 32), (32, 8), (2, 64)])
