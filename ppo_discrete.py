@@ -82,7 +82,7 @@ class Args:
 
     num_envs: int | None = None  # parallel environments. None: 1024; images 64; fewer if large
     num_steps: int | None = None  # of each, in a batch. None: for a batch of 8192; images 2048
-    update_epochs: int = 4  # an epoch is one pass over a batch
+    update_epochs: int = 4  # an epoch is one pass over a batch; images default to 2 with Muon
     num_minibatches: int | None = None  # in an epoch. None: of 1024 samples each; images of 256
     hidden_sizes: tuple[int, ...] = (64, 64)  # layer widths of the actor and of the critic
 
@@ -96,10 +96,10 @@ class Args:
     ent_coef: float = 0.01  # weight of a bonus for π's randomness: entropy. Unset: tabular 0.03
     vf_coef: float = 0.5  # weight of the value loss
 
-    optimizer: Literal["adam", "muon"] | None = None  # the update rule. None: muon; images adam
+    optimizer: Literal["adam", "muon"] = "muon"  # the rule that turns a gradient into a step
     learning_rate: float | None = None  # the step size at the start. None: 3e-3; images 5e-4
     anneal_lr: bool = True  # lower the learning rate, and the KL asked for below, linearly to 0
-    adaptive_kl: float | None = None  # adjust the rate to this KL; 0 is off. None: 0.02; images 0
+    adaptive_kl: float | None = None  # steer the rate to this KL; 0 is off. None: 0.02
     target_kl: float | None = None  # end an update after an epoch with more KL. None: never
     max_grad_norm: float = 1.0  # longer gradients are shortened to this
 
@@ -592,10 +592,11 @@ class Optimizer(nn.Module):
         # Muon uses Nesterov's momentum: the running mean, moved once more toward this gradient.
         momentum = gradient.lerp(self.mean, 0.9).split(self.sizes)
         for weight, change, direction in zip(self.weights, adam, momentum, strict=True):
-            if self.muon and weight.ndim == 2 and min(weight.shape) > 1:
+            if self.muon and weight.ndim > 1 and 1 < len(weight) < weight.numel():
+                matrix = direction.view(len(weight), -1)  # a convolution has a row for each filter
                 # A few directions dominate a matrix's gradient. Muon steps equally far in all,
                 # and this factor gives its step the usual size of Adam's (arXiv:2502.16982).
-                change = 0.2 * max(weight.shape) ** 0.5 * orthogonalise(direction.view_as(weight))
+                change = 0.2 * max(matrix.shape) ** 0.5 * orthogonalise(matrix)
             weight.sub_(self.learning_rate * change.view_as(weight))
 
 
@@ -1713,13 +1714,12 @@ class Defaults(NamedTuple):
     num_envs: int
     batch: int
     minibatch: int
-    optimizer: Literal["adam", "muon"]
     learning_rate: float
     adaptive_kl: float
 
 
-VECTOR_DEFAULTS = Defaults(1024, 8192, 1024, "muon", learning_rate=3e-3, adaptive_kl=0.02)
-IMAGE_DEFAULTS = Defaults(64, 2048, 256, "adam", learning_rate=5e-4, adaptive_kl=0)
+VECTOR_DEFAULTS = Defaults(1024, 8192, 1024, learning_rate=3e-3, adaptive_kl=0.02)
+IMAGE_DEFAULTS = Defaults(64, 2048, 256, learning_rate=5e-4, adaptive_kl=0.02)
 
 # What a value must be, and the arguments that this holds for. In a tuple it holds for each entry.
 SIZES = "num_envs num_steps num_minibatches update_epochs hidden_sizes"
@@ -1834,7 +1834,10 @@ def choose_the_rest(args: Args, task: Task, family: str, done: int) -> None:
     if args.num_envs < ranks()[1]:
         raise RunError(f"each of {ranks()[1]} processes needs an environment: raise --num-envs")
     args.total_timesteps = done + max(0, math.ceil((args.total_timesteps - done) / batch)) * batch
-    args.optimizer = args.optimizer or defaults.optimizer
+    if task.image and args.optimizer == "adam":  # the usual PPO for Atari, on a fixed schedule
+        defaults = defaults._replace(adaptive_kl=0.0)
+    elif task.image and "update_epochs" not in chosen(args):
+        args.update_epochs = 2  # on so large a network Muon's step is slow, but worth more
     if args.adaptive_kl is None:  # a rate that the user chose is not steered unless they ask
         args.adaptive_kl = defaults.adaptive_kl if args.learning_rate is None else 0.0
     if args.learning_rate is None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-from common import load, machine, save, trainer
+from common import load, machine, save
 from contenders import Setting, best_setting, ours, peer
 from throughput_report import plot, table
 from work import WARM_UP, Work
@@ -81,9 +81,7 @@ def compare(work: Work, options: Options) -> dict[str, Any]:
     if options.processes > 1:
         entrants["torchrun"] = partial(call, ours, work, flags, options.processes)
     others = rivals(work, options.compile) if options.peers else {}
-    ppo = trainer(work.env_id)
-    probe = ppo.Args(env_id=work.env_id, num_envs=1, compile=False)
-    if others and ppo.prepare(probe, None)[0].optimizer == "muon":
+    if others:
         entrants["muon"] = partial(call, ours, work, [*flags, "--optimizer=muon"])
     chosen: dict[str, Setting] = {}
     for name, (who, settings) in others.items():

@@ -157,9 +157,9 @@ def test_help_gives_the_values_that_none_stands_for(ppo):
     assert f"None: {vector.num_envs}; images {image.num_envs}" in shown
     assert f"None: for a batch of {vector.batch}; images {image.batch}" in shown
     assert f"None: of {vector.minibatch} samples each; images of {image.minibatch}" in shown
-    rates, kls = re.findall(r"(?:start|off)\. None: (\S+); images (\S+)", shown)
+    rates, kls = re.findall(r"(?:start|off)\. None: ([\d.e-]+)(?:; images (\S+))?", shown)
     assert [*map(float, rates)] == [vector.learning_rate, image.learning_rate]
-    assert [*map(float, kls)] == [vector.adaptive_kl, image.adaptive_kl]
+    assert [float(kl or kls[0]) for kl in kls] == [vector.adaptive_kl, image.adaptive_kl]
     assert "named" not in shown
 
 

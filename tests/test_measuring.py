@@ -126,6 +126,22 @@ def test_images_have_their_own_discount_unless_one_is_given(ppo, start, given, u
 
 
 @pytest.mark.parametrize(
+    ("given", "epochs", "kl"),
+    [
+        ({}, 2, 0.02),
+        ({"update_epochs": 4}, 4, 0.02),
+        ({"learning_rate": 1e-3}, 2, 0),
+        ({"optimizer": "adam"}, None, 0),
+        ({"optimizer": "adam", "adaptive_kl": 0.01}, None, 0.01),
+    ],
+)
+def test_images_get_two_steered_epochs_with_muon_but_not_with_adam(ppo, given, epochs, kl):
+    pixels = "Pong-v5" if ppo is ppo_discrete else "CarRacing-v3"
+    args, _ = ppo.prepare(ppo.Args(env_id=pixels, num_envs=1, compile=False, **given), None)
+    assert (args.update_epochs, args.adaptive_kl) == (epochs or ppo.Args().update_epochs, kl)
+
+
+@pytest.mark.parametrize(
     ("given", "used"),
     [({}, 0.06), ({"env_id": "Hopper-v4"}, 0.02), ({"ent_coef": 0.005}, 0.005)],
 )

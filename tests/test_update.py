@@ -137,19 +137,22 @@ def test_orthogonalising_keeps_the_directions_and_evens_their_lengths(ppo, shape
     assert not ppo.orthogonalise(torch.zeros(shape)).any()
 
 
-def test_muon_moves_a_matrix_as_torchs_does(ppo, start):
-    run = start(ppo, optimizer="muon")
-    weight = run.networks.actor[2].weight
-    before, theirs = weight.clone(), weight.clone()
+@pytest.mark.parametrize("name", ["actor.2.weight", "encoder.layers.2.weight"])
+def test_muon_moves_a_matrix_as_torchs_does_and_a_convolution_as_its_filters(ppo, start, name):
+    pixels = "Pong-v5" if ppo.SCRIPT == "ppo_discrete" else "CarRacing-v3"
+    run = start(ppo, num_envs=1, **{"env_id": pixels} if "encoder" in name else {})
+    weight = run.networks.get_parameter(name)
+    before, theirs = weight.flatten(1).clone(), weight.flatten(1).clone()
     options = {"weight_decay": 0, "momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"}
     reference = torch.optim.Muon([theirs], 0.01, **options)
     run.optimizer.learning_rate.fill_(0.01)
     for _ in range(3):
         gradients = {w: torch.randn_like(w) for w in run.networks.parameters()}
         run.optimizer.step(torch.cat([g.flatten() for g in gradients.values()]))
-        theirs.grad = gradients[weight]
+        theirs.grad = gradients[weight].flatten(1)
         reference.step()
-    assert (weight - theirs).norm() < 0.05 * (weight - before).norm()  # torch's is in bfloat16
+    ours = weight.flatten(1)
+    assert (ours - theirs).norm() < 0.05 * (ours - before).norm()  # torch's is in bfloat16
 
 
 def test_products_stay_float32_without_bf16(ppo, start):
