@@ -58,7 +58,9 @@ def train(job: Job) -> dict[str, Any]:
 def main(options: Options) -> None:
     if unknown := set(options.tasks) - set(SUITE):
         raise SystemExit(f"error: the suite has no {', '.join(unknown)}: choose from {list(SUITE)}")
-    results: dict[str, Any] = {"flags": {}} | load(options.out) | {"machine": machine()}
+    here = machine()
+    results: dict[str, Any] = {"flags": {}, "machine": here} | load(options.out)
+    elsewhere = {} if here == results["machine"] else {"machine": here}  # noted in each new run
     flags = f"{'--no-compile --no-bf16' * options.eager} {options.flags}".strip()
     done = results["flags"].setdefault(flags, {})
     runs = (options.runs or Path("runs", options.out.stem)).resolve()
@@ -69,7 +71,7 @@ def main(options: Options) -> None:
         if place < SUITE[task].seeds and str(seed) not in done.get(task, {})
     ]
     for (task, seed, *_), result in on_every_core(train, jobs):
-        done.setdefault(task, {})[str(seed)] = result
+        done.setdefault(task, {})[str(seed)] = result | elsewhere
         save(options.out, results)
         print(f"{task}, seed {seed}: {result['score']:.4g}", flush=True)
     print(table(results))

@@ -7,6 +7,7 @@ episodes in fresh environments. Ours runs on an empty compile cache, and again o
 The peer gets one thread or two, whichever is faster, and stops at `patience` times our slower time.
 """
 
+import math
 import tempfile
 import time
 from pathlib import Path
@@ -131,10 +132,18 @@ def table(results: dict[str, Any]) -> str:
         seconds = f"{run['seconds']:.0f} s"
         return seconds if run["reached"] else f"only {run['score']:.0f} at {seconds}"
 
-    lines = ["| task | goal | cold | warm | Stable-Baselines3 |", "|---" * 5 + "|"]
+    def lead(run: dict[str, Any], peer: dict[str, Any]) -> str:
+        ratio = math.floor(10 * peer["seconds"] / run["seconds"]) / 10  # never rounded up
+        return f"{'' if peer['reached'] else 'over '}{ratio}" if run["reached"] else ""
+
+    lines = [
+        "| task | goal | cold | warm | Stable-Baselines3 | ÷ cold | ÷ warm |",
+        "|---" * 7 + "|",
+    ]
     for name, runs in sorted(results["tasks"].items()):
         times = [cell(runs[who]) for who in ["cold", "warm", "stable_baselines3"]]
-        lines.append(f"| {name} | {runs['goal']:g} | {' | '.join(times)} |")
+        leads = [lead(runs[who], runs["stable_baselines3"]) for who in ["cold", "warm"]]
+        lines.append(f"| {name} | {runs['goal']:g} | {' | '.join(times + leads)} |")
     return "\n".join(lines)
 
 

@@ -57,6 +57,14 @@ def test_scores():
     assert result["curve"][0][0] == 0 and result["curve"][-1][1] == pytest.approx(result["score"])
 
 
+def test_scores_that_go_on_on_another_machine_say_so():
+    Path("out.json").write_text(json.dumps({"machine": {"cpu": "first"}}))
+    flags = "--no-compile --total-timesteps 1"
+    results = run("scores", "--tasks", "CartPole-v1", "--seeds", "1", f"--flags={flags}")
+    assert results["machine"] == {"cpu": "first"}
+    assert results["flags"][flags]["CartPole-v1"]["1"]["machine"]["cpu"] != "first"
+
+
 def test_the_ablation_sets_each_flag_beside_the_defaults(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     three = {seed: {"score": score} for seed, score in enumerate([9, 2, 7])}
@@ -93,8 +101,14 @@ def test_a_time_that_did_not_reach_the_goal_is_not_shown_as_one(monkeypatch):
 
     reached = {"seconds": 20.4, "score": 210.0, "reached": True}
     stopped = {"seconds": 61.0, "score": -35.2, "reached": False}
-    runs = {"goal": 200, "cold": reached, "warm": reached, "stable_baselines3": stopped}
-    assert table({"tasks": {"A": runs}}).endswith("| A | 200 | 20 s | 20 s | only -35 at 61 s |")
+    tasks = {
+        "A": {"goal": 200, "cold": reached, "warm": reached, "stable_baselines3": stopped},
+        "B": {"goal": 200, "cold": stopped, "warm": reached, "stable_baselines3": reached},
+    }
+    assert table({"tasks": tasks}).splitlines()[2:] == [
+        "| A | 200 | 20 s | 20 s | only -35 at 61 s | over 2.9 | over 2.9 |",
+        "| B | 200 | only -35 at 61 s | 20 s | 20 s |  | 1.0 |",
+    ]
 
 
 def test_the_comparison_of_the_algorithms():
