@@ -1,292 +1,288 @@
 """PPO for continuous actions, on thousands of envpool environments, in one file.
 
-    python ppo_continuous.py                            # Pendulum-v1
-    python ppo_continuous.py --env-id HalfCheetah-v4    # any task with a Box of actions
-    python ppo_continuous.py --algorithm actor_critic   # a method that PPO improves on
-
-The actor, or policy, π(a|s) picks action a in state s. The critic V(s) predicts the discounted
-reward to come. PPO (Schulman et al. 2017, arXiv:1707.06347) plays a batch of steps, the rollout,
-and finds each action's advantage: by how much it beat V. It then makes the better actions likelier,
-while it keeps π near the π_old that played. The ratio π/π_old, for one action, and the KL
-divergence, for all, measure how near.
-
-Sections 1 to 8 are the whole algorithm: given its sizes and a learning rate, it needs nothing below
-it. The rest is machinery, which also chooses those for any task.
+python ppo_continuous.py                            # Pendulum-v1
+python ppo_continuous.py --env-id HalfCheetah-v4    # any task with a Box of actions
 """
 
 from __future__ import annotations
 
-import ast
-import copy
-import ctypes
 import dataclasses
-import difflib
-import gc
-import importlib
-import io
-import json
 import math
-import os
-import random
-import re
-import shutil
-import signal
-import statistics
-import sys
-import threading
-import time
-import warnings
-import zipfile
-from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from datetime import datetime
-from functools import cache, partial, reduce
+from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
 from itertools import pairwise
-from operator import getitem
-from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
-import filelock
-import gymnasium as gym
-import joblib
-import numpy as np
-import psutil
 import torch
 import torch.distributed as dist
-import tyro
-from PIL import Image
-from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.tensorboard import SummaryWriter
-from torch.utils.tensorboard.summary import histogram
-from tqdm import tqdm
 
-__all__ = ["Args", "RunError", "load_agent", "train"]
-
-SCRIPT = "ppo_continuous"
-
-# ---- 1. Arguments --------------------------------------------------------------------------------
+# ==== Part 1. PPO =================================================================================
+#
+# The actor, or policy, π(a|s) picks action a in state s, and the environment answers with a reward
+# r and the next state s'. The critic V(s) predicts the discounted reward to come, r + γr' + γ²r''…
+# PPO (Schulman et al. 2017, arXiv:1707.06347) repeats three steps:
+#
+#     1. collect               play π for a few steps in every environment. Call that policy π_old
+#     2. estimate_advantages   find by how much each action turned out better than V expected
+#     3. update                make the better actions likelier, but keep π near π_old
+#
+# Part 1 is those steps, from the loop down. To learn PPO or to change its `loss`, read it and stop.
+# Part 2, Components, is what they call: the networks, the optimiser and the normalisers.
+# Part 3, Running, is defaults, speed, environments, evaluation, checkpoints and logs.
 
 
 @dataclasses.dataclass(kw_only=True)
 class Args:
-    """Train a policy with PPO. None picks a default for the task; "images" is that for pixels."""
+    """Train a policy with PPO. A setting that is left at None gets the default for the task."""
 
-    env_id: str = "Pendulum-v1"  # an envpool task, or module:Name-v0 for a Gymnasium one
-    env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """KEY VALUE pairs for the environment's constructor"""
-    total_timesteps: float = 5e6  # environment steps, rounded up to whole batches
-    seed: int = 1  # seeds the weights, the actions and the environments
-
-    num_envs: int | None = None  # parallel environments. None: 1024; images 64; fewer if large
-    num_steps: int | None = None  # of each, in a batch. None: for a batch of 16384; images 2048
-    update_epochs: int = 6  # an epoch is one pass over a batch; images default to 2 with Muon
-    num_minibatches: int | None = None  # in an epoch. None: of 1024 samples each; images of 256
-    hidden_sizes: tuple[int, ...] = (128, 64)  # layer widths of the actor and of the critic
-
-    algorithm: Literal["actor_critic", "importance_sampling", "ppo"] = "ppo"  # the objective
-    gamma: float = 0.995  # γ: rewards count for about 1 / (1 − γ) steps; images default to 0.99
-    gae_lambda: float = 0.95  # λ: 0 trusts V's forecast (biased), 1 the actual rewards (noisy)
-    level_values: bool = True  # raise V to fit each batch on average; images default to off
+    total_timesteps: Positive = 5e6  # environment steps, rounded up to whole batches
+    clip_coef: Weight = 0.2  # ε: moving the ratio π/π_old beyond 1 ± ε earns nothing
+    vf_coef: Weight = 0.5  # weight of the critic's loss
     norm_adv: bool = True  # scale each batch's advantages to mean 0 and deviation 1
-    clip_coef: float = 0.2  # ε: moving the ratio π/π_old beyond 1 ± ε earns nothing
-    clip_vloss: bool = False  # also clip V's change, at ε standard deviations of the reward to come
-    ent_coef: float = 0.005  # weight of a bonus for π's randomness: entropy. Unset: 0.06 ÷ parts
-    vf_coef: float = 0.5  # weight of the value loss
-    fence_coef: float = 1.0  # weight of a penalty on π's `beyond_fence`. Images, no bounds: 0
+    max_grad_norm: Positive = 1.0  # longer gradients are shortened to this
+    anneal_lr: bool = True  # lower the learning rate linearly to 0
 
+    # <<< This script only. `default_table` is where these defaults come from.
+    env_id: Name | None = None  # envpool's name, or module:Name-v0 for Gymnasium. Default: Pendulum
+    num_envs: Count | None = None  # parallel environments. Default: 1024, or 64 for images
+    num_steps: Count | None = None  # of each in a batch. Default: 16384 in all, or 2048 for images
+    update_epochs: Count | None = None  # passes over a batch. Default: 6, or 2 for images
+    num_minibatches: Count | None = None  # in a pass. Default: of 1024 samples, or 256 for images
+    hidden_sizes: Counts | None = None  # widths of the layers. Default: 128 64, or 512 for images
+    gamma: Fraction | None = None  # γ, the discount. Default: 0.995, or 0.99 for images
+    gae_lambda: Fraction | None = None  # λ: 0 trusts V, and 1 the actual rewards. Default: 0.95
+    ent_coef: Weight | None = None  # entropy bonus. Default: 0.06 ÷ the numbers in an action
+    learning_rate: Weight | None = None  # at the start. Default: 0.001, or 0.0005 for images
+
+    # A first reading can skip from here to `ppo`.
+
+    adaptive_kl: Weight | None = None  # adapt the learning rate to this KL; 0 is off. Default: 0.03
+    level_values: Switch = None  # raise V if a batch beat it on average. Default: on; images off
+    fence_coef: Weight | None = None  # keeps π's mean and σ in range. Default: 1, or 0 for images
+    # >>>
+    algorithm: Literal["actor_critic", "importance_sampling", "ppo"] = "ppo"  # what π maximises
     optimizer: Literal["adam", "muon"] = "muon"  # the rule that turns a gradient into a step
-    learning_rate: float | None = None  # the step size at the start. None: 1e-3; images 5e-4
-    anneal_lr: bool = True  # lower the learning rate, and the KL asked for below, linearly to 0
-    adaptive_kl: float | None = None  # steer the rate to this KL; 0 is off. None: 0.03; images 0.02
-    target_kl: float | None = None  # end an update after an epoch with more KL. None: never
-    max_grad_norm: float = 1.0  # longer gradients are shortened to this
+    target_kl: Positive | None = None  # end an update once an epoch's KL exceeds this. None: never
+    clip_vloss: bool = False  # also clip V's change, at ε standard deviations of its targets
 
     cuda: bool = True  # use a GPU if there is one
     compile: bool = True  # run acting and learning under torch.compile
     cuda_graphs: bool = True  # with that, on a GPU, record each step's kernels once and replay them
-
-    # The algorithm reads nothing from here to the end of the class.
-
     bf16: bool = True  # run the hidden layers in bfloat16 on a CPU that has it
     torch_deterministic: bool = True  # ask cuDNN for reproducible convolutions
-    exp_name: str = SCRIPT  # part of the default folder's name
-    run_dir: str | None = None  # the run's folder. None: a new one under runs/
-    eval_episodes: int = 100  # episodes in the closing evaluation; 0 turns all evaluation off
-    eval_every: float | None = None  # steps between short evaluations. None: a fifth of the run
-    log_info: tuple[str, ...] = ()  # entries of `info` to log at the end of each episode
-    capture_video: bool = False  # film an episode into video.gif at the end
-    resume: str | None = None  # go on with the run in this folder; flags override its own
-    init_from: str | None = None  # start a new run from the weights in this folder
-    evaluate: str | None = None  # score the policy in this folder, without training
-    _named: dataclasses.InitVar[tyro.conf.Suppress[frozenset[str] | None]] = None
 
-    def __new__(cls, _named: frozenset[str] | None = None, **given: object) -> Args:
-        """Remember which arguments were named, also in a copy: they override a resumed run's."""
+    seed: Natural = 1  # seeds the weights, the actions and the environments
+    env_kwargs: Pairs = dataclasses.field(default_factory=dict)  # for the environment's constructor
+    exp_name: str | None = None  # part of the default folder's name. Default: the script's name
+    run_dir: str | None = None  # the run's folder. Default: a new one under runs/
+    eval_episodes: Natural = 100  # episodes in the closing evaluation; 0 turns all evaluation off
+    eval_every: Positive | None = None  # steps between short evaluations. None: a fifth of the run
+    log_info: tuple[Name, ...] = ()  # entries of `info` to log at the end of each episode
+    capture_video: bool = False  # film an episode into video.gif at the end
+    resume: Name | None = None  # go on with the run in this folder; flags override its settings
+    init_from: Name | None = None  # start a new run from the weights in this folder
+    evaluate: Name | None = None  # score the policy in this folder, without training
+    _named: dataclasses.InitVar[Named] = None
+
+    def __new__(cls, _named: Named = None, **given: object) -> Args:
+        """Remember which settings were named: a resume changes those, even back to a default."""
         args = super().__new__(cls)
         vars(args)["_named"] = frozenset(given) if _named is None else _named
         return args
 
 
-# ---- 2. The actor and the critic -----------------------------------------------------------------
+@torch.no_grad()  # only `learn` needs gradients, and it turns them on
+def ppo(
+    args: Settings,  # `Args`, with the defaults filled in
+    networks: ActorCritic,  # networks(obs) gives π(·|s) and V(s)
+    optimizer: Optimizer,
+    pools: Sequence[Pool],  # batches of environments
+    fast: Fast = lambda function: function,  # fast(f) does what f does, but compiled
+    step: int = 0,  # environment steps so far
+    rate_factor: float = 1.0,  # multiplies the learning rate
+) -> Generator[Iteration, None, None]:
+    """The training loop. It yields after each iteration, so that its caller can log and save."""
+    rollout, groups = allocate(networks, pools, args.num_steps)  # once, on the networks' device
+    args = TensorArgs(args, rollout.obs.device)  # lets a coefficient change without recompiling
+    while step < args.total_timesteps:
+        args.progress = step / args.total_timesteps
+        learning_rate = annealed(args.learning_rate, step, args) * rate_factor
+        optimizer.learning_rate.fill_(learning_rate)
+
+        collect(networks, groups, rollout, fast)  # 1. play π, which from here on is π_old
+        if args.level_values:  # not part of PPO: it corrects an error that V has in every state
+            fast(level_values)(networks, rollout, args)
+        fast(estimate_advantages)(rollout, args)  # 2. judge each action
+        fast(update_value_normaliser)(networks, rollout)  # V learns standardised targets
+        losses, ratio = update(networks, optimizer, rollout, args, fast)  # 3. move π, but not far
+        fast(update_obs_normaliser)(networks, rollout)  # the networks see standardised inputs
+
+        scalars = as_scalars(losses, fast(measure)(rollout), learning_rate)
+        # Raise the learning rate if π moved too little, and lower it if π moved too much.
+        rate_factor = adapt_to_kl(rate_factor, scalars["losses/approx_kl"], step, args)
+        step += args.num_envs * args.num_steps
+        yield Iteration(step, rate_factor, scalars, ratio, rollout)
 
 
-class Policy:
-    """π(·|s) for a batch of states: an independent Gaussian for each part of an action."""
-
-    def __init__(self, mean: Tensor, log_std: Tensor, fence: Tensor) -> None:
-        self.mean = mean  # (batch, parts)
-        self.log_std = log_std.expand_as(mean)
-        self.fence = fence  # the lowest and the highest log σ that cost nothing
-
-    def sample(self) -> Tensor:
-        return self.mean + self.log_std.exp() * torch.randn_like(self.mean)
-
-    def most_likely(self) -> Tensor:
-        return self.mean
-
-    def log_prob(self, action: Tensor) -> Tensor:
-        z = (action - self.mean) / self.log_std.exp()
-        return (-0.5 * z**2 - self.log_std - 0.5 * math.log(2 * math.pi)).sum(1)
-
-    def entropy(self) -> Tensor:
-        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(1)
-
-    def beyond_fence(self) -> Tensor:
-        """A penalty that is 0 while the mean is within ±1, and σ is within the fence."""
-        # Actions are clipped to ±1. Far beyond that all samples act alike, and learning stops.
-        mean_error = self.mean - self.mean.clamp(-1, 1)
-        std_error = self.log_std - self.log_std.clamp(self.fence[0], self.fence[1])
-        return (mean_error**2 + 10 * std_error**2).mean(1)  # 10 lets σ stray by a few percent
+# ---- Step 1. Collect a rollout -------------------------------------------------------------------
 
 
-class Actions(nn.Module):
-    """Turns the actor's outputs into a policy, and its samples into the environment's actions."""
+class Rollout(NamedTuple):
+    """A batch of experience. Each tensor is (steps + 1, envs, ...), with a row for each step.
 
-    def __init__(self, low: Tensor, high: Tensor) -> None:
-        super().__init__()
-        self.outputs = low.numel()  # how many numbers the actor must give
-        self.low = nn.Buffer(low)
-        self.high = nn.Buffer(high)
-        # Map the policy's [−1, 1] onto [low, high]. A range of 1e6 or more counts as unbounded.
-        self.bounded = high - low < 1e6
-        self.centre = nn.Buffer(((high + low) / 2).where(self.bounded, 0))
-        self.radius = nn.Buffer(((high - low) / 2).where(self.bounded, 1))
-        # The deviation σ is learnt, and is the same in every state. At its start of 0.6,
-        # nine samples in ten fall within the bounds.
-        self.log_std = nn.Parameter(torch.full((self.outputs,), -0.5))
-        self.fence = nn.Buffer(torch.tensor([-math.inf, math.inf]), persistent=False)
+    A row is `valid` if it is a real step of play. Two kinds are not, and only give V(s') to the row
+    before: the rollout's last row, and the step that an environment spends on its reset.
 
-    def move_fence(self, progress: float) -> None:
-        """Set σ's range for this share of the run: π must explore early, and be precise late."""
-        # The parts' noise together has a length of at least 1 at first, and of 0 at the end.
-        lowest = (1 - progress) / math.sqrt(self.outputs)
-        # Clipped noise is free, so the entropy bonus alone would go on widening σ.
-        highest = 1 - 0.8 * progress
-        self.fence.copy_(torch.tensor([lowest, highest]).log())
-
-    def forward(self, outputs: Tensor, obs: Tensor) -> Policy:
-        return Policy(outputs, self.log_std, self.fence)  # only discrete actions read `obs`
-
-    def for_env(self, action: Tensor) -> Tensor:
-        # Only the environment's copy is clipped: the ratio needs the action that was sampled.
-        action = self.centre + self.radius * action.reshape(-1, *self.low.shape)
-        return action.clamp(self.low, self.high)
-
-
-class ELU(nn.Module):
-    """x above 0, and eˣ − 1 below. It compiles to faster code than nn.ELU, which repeats its eˣ."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.where(x > 0, x.clamp(max=0).exp() - 1)
-
-
-ACTIVATION = ELU
-
-
-def sum_over_processes(x: Tensor) -> Tensor:
-    """x, or its sum over all processes if several train together under torchrun."""
-    if dist.is_initialized():
-        dist.all_reduce(x)
-    return x
-
-
-def power_sums(x: Tensor, valid: Tensor) -> Tensor:
-    """Σ1, Σx and Σx² of each column, as (3, columns), over the rows that are flagged `valid`.
-
-    A row is valid if it is a real step of play, and not one spent on resetting an environment.
+        obs                              s0   s1   final   s0 of the next episode
+        valid                            1    1    0       1
+        terminated, if the task ended    0    1    0       0     so s1 ignores V(final)
+        terminated, at a time limit      0    0    0       0     so s1 counts on V(final)
     """
-    parts = []
-    columns = x.reshape(valid.numel(), -1)
-    # float64 keeps a small deviation beside a large mean. Blocks of rows keep its copy small.
-    block = math.ceil(2**22 / len(columns.T))  # rows in 32 MB
-    for rows, counted in zip(columns.split(block), valid.flatten().split(block), strict=True):
-        rows = rows.where(counted[:, None], 0).double()
-        weight = counted.double()
-        parts.append(
-            torch.stack([weight.sum().expand(len(rows.T)), weight @ rows, weight @ rows**2])
-        )
-    return sum_over_processes(torch.stack(parts).sum(0))
+
+    obs: Tensor  # s
+    action: Tensor  # a
+    log_prob: Tensor  # log π_old(a|s)
+    value: Tensor  # V(s) when the step was played
+    reward: Tensor  # r
+    terminated: Tensor  # this step ended the task, so no more reward can come
+    valid: Tensor  # other rows stay in, so that shapes never change, but they count for nothing
+    advantage: Tensor  # A, how much better a turned out than V(s) expected
+    target: Tensor  # what V(s) should have been
+
+    def flat(self) -> Rollout:
+        """The same memory as one long table, in which step t of environment e is row t·envs + e."""
+        return Rollout(*[x.flatten(0, 1) for x in self])
 
 
-def mean_and_std(sums: Tensor) -> tuple[Tensor, Tensor]:
-    _, mean, square = sums / sums[0].clamp(min=1)
-    std = (square - mean**2).clamp(min=0).sqrt()
-    # float32 has seven digits, so a smaller deviation is rounding. Nor may it be 0: we divide.
-    return mean.float(), std.maximum(1e-6 * mean.abs() + 1e-12).float()
+def collect(networks: ActorCritic, groups: Sequence[Group], rollout: Rollout, fast: Fast) -> None:
+    """Play π in every environment, and fill the rollout. Episodes go on from the last call."""
+    table = rollout.flat()
+    steps = len(rollout.obs) - 1
+    with torch_threads(1):  # leave the other cores to the environments
+        for t in range(steps + 1):
+            for envs in groups:  # while π picks actions for one group, the other one steps
+                action = fast(act)(networks, table, envs.rows[t], envs.observe(t))
+                if t < steps:  # the last row is only there for its value
+                    envs.start_step(action)
+    rollout.reward[:-1], rollout.terminated[:-1], rollout.valid[:-1] = outcomes_of(groups)
 
 
-class Normaliser(nn.Module):
-    """Standardises each column by the mean and deviation of all the rows it was shown."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.mean = nn.Buffer(torch.zeros(size))
-        self.std = nn.Buffer(torch.ones(size))
-        self.sums = nn.Buffer(torch.zeros(3, size, dtype=torch.float64))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / self.std
-
-    def undo(self, x: Tensor) -> Tensor:
-        return x * self.std + self.mean
-
-    def update(self, x: Tensor, valid: Tensor) -> None:
-        mean, std = mean_and_std(self.sums.add_(power_sums(x, valid)))
-        self.mean.copy_(mean)
-        self.std.copy_(std)
-
-    def shift(self, amount: Tensor) -> None:
-        """Move the statistics as if every row shown so far had been larger by this much."""
-        count, total, squares = self.sums
-        squares.add_(amount * (2 * total + count * amount))
-        total.add_(count * amount)
-        self.mean.add_(amount)
+def act(networks: ActorCritic, table: Rollout, rows: Tensor, obs: Tensor) -> Tensor:
+    """Sample a from π(·|s), record it in these rows of the table, and return it for the envs."""
+    policy, value = networks(obs)
+    action = policy.sample()
+    table.obs[rows] = obs
+    table.action[rows] = action
+    table.log_prob[rows] = policy.log_prob(action)
+    table.value[rows] = networks.value_norm.undo(value)  # from standardised units to the reward's
+    return networks.actions.for_env(action)
 
 
-Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+# ---- Step 2. Estimate the advantages -------------------------------------------------------------
 
 
-def layer(module: Layer, gain: float = math.sqrt(2)) -> Layer:
-    """Orthogonal weights keep a signal's size, and √2 makes up for what an activation cuts off."""
-    nn.init.orthogonal_(module.weight, gain)
-    assert module.bias is not None
-    nn.init.zeros_(module.bias)
-    return module
+def estimate_advantages(rollout: Rollout, args: Settings) -> None:
+    """Generalised advantage estimation (arXiv:1506.02438): A[t] = δ[t] + γλ·A[t+1].
+
+    An action also gets credit for the δ of later steps. A larger λ reaches further ahead, which
+    leans less on V's errors, but adds the luck of those steps.
+    """
+    delta = td_error(rollout, args.gamma)
+    goes_on = rollout.valid & ~rollout.terminated  # the sum stops where an episode does
+    decay = args.gamma * args.gae_lambda * goes_on
+    advantage = rollout.advantage  # its last row stays 0
+    for t in reversed(range(len(delta))):
+        advantage[t] = delta[t] + decay[t] * advantage[t + 1]
+    rollout.target.copy_(rollout.value + advantage)  # a better estimate than V, which V will learn
+    if args.norm_adv:
+        mean, std = mean_and_std(moments(advantage, rollout.valid))
+        advantage[:-1] = (advantage[:-1] - mean) / std
 
 
-def mlp(*sizes: int) -> nn.Sequential:
-    layers = nn.Sequential()
-    for inputs, outputs in pairwise(sizes):
-        layers.extend([layer(nn.Linear(inputs, outputs)), ACTIVATION()])
-    return layers
+def td_error(rollout: Rollout, gamma: float) -> Tensor:
+    """δ = r + γV(s') − V(s): by how much each step beat V's forecast."""
+    # A time limit ends the episode but not the task, so only a real termination drops V(s').
+    next_value = rollout.value[1:].where(~rollout.terminated[:-1], 0)
+    delta = rollout.reward[:-1] + gamma * next_value - rollout.value[:-1]
+    return delta.where(rollout.valid[:-1], 0)
 
 
-def apply_head(head: nn.Linear, x: Tensor) -> Tensor:
-    """head(x). Up to four outputs compile to faster code as sums than as a matrix product."""
-    return head(x) if head.out_features > 4 else (x[:, None] * head.weight).sum(2) + head.bias
+# ---- Step 3. Update the networks -----------------------------------------------------------------
+
+
+def update(
+    networks: ActorCritic, optimizer: Optimizer, rollout: Rollout, args: Settings, fast: Fast
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Learn from the rollout. Returns the last epoch's mean losses, and the last step's ratios."""
+    table = rollout.flat()
+    for _ in range(args.update_epochs):
+        minibatches = shuffled_minibatches(rollout, args.num_minibatches)
+        logs = [fast(learn)(networks, optimizer, table, rows, args) for rows in minibatches]
+        if args.target_kl and mean_of_logs(logs, rollout.valid)["approx_kl"] > args.target_kl:
+            break
+    return mean_of_logs(logs, rollout.valid), logs[-1].ratio
+
+
+def learn(
+    networks: ActorCritic, optimizer: Optimizer, table: Rollout, rows: Tensor, args: Settings
+) -> Log:
+    """One gradient step on these rows of the table."""
+    batch = minibatch(table, rows, networks.value_norm)  # standardises `value` and `target`
+    with torch.enable_grad():
+        total, logged = loss(networks, batch, args)
+        gradient = gradient_of_mean(total, batch.valid, optimizer.weights)  # as one long vector
+    optimizer.step(gradient * (args.max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1))
+    return log_of(logged, batch.valid)
+
+
+def loss(networks: ActorCritic, batch: Rollout, args: Settings) -> tuple[Tensor, dict[str, Tensor]]:
+    """What to minimise, and what to log as losses/NAME. Each tensor has one number per sample."""
+    policy, value = networks(batch.obs)
+    log_prob = policy.log_prob(batch.action)
+    log_ratio = (log_prob - batch.log_prob).where(batch.valid, 0)
+    ratio = log_ratio.exp()  # π(a|s) / π_old(a|s): how much likelier a has become
+    policy_loss = -objective(log_prob, ratio, batch.advantage, args)
+    entropy = policy.entropy()  # how random π is. A bonus for it keeps π exploring
+    value_loss = 0.5 * (value - batch.target) ** 2
+    if args.clip_vloss:
+        clipped = value.clamp(batch.value - args.clip_coef, batch.value + args.clip_coef)
+        value_loss = torch.maximum(value_loss, 0.5 * (clipped - batch.target) ** 2)
+    total = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    total = total + policy.penalty(args)  # 0, unless continuous actions stray out of their range
+    logged = {
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": entropy,
+        # The means of these two estimate the KL divergence, which is how far π is from π_old.
+        "old_approx_kl": -log_ratio,
+        "approx_kl": ratio - 1 - log_ratio,  # has less noise: joschu.net/blog/kl-approx
+        "clipfrac": ((ratio - 1).abs() > args.clip_coef).float(),
+        "ratio": ratio,
+    }
+    return total, logged
+
+
+def objective(log_prob: Tensor, ratio: Tensor, advantage: Tensor, args: Settings) -> Tensor:
+    """What the actor maximises, for each sample. Each method cures a fault of the one before."""
+    if args.algorithm == "actor_critic":
+        # Raising log π·A makes actions with A > 0 likelier, and the others rarer. It is right only
+        # for samples of π itself, so each sample can be used only once.
+        return log_prob * advantage
+    if args.algorithm == "importance_sampling":
+        # At ratio 1 this has the same gradient. As π moves, the ratio corrects for samples that
+        # π_old drew, so they can be reused. But nothing bounds it, and π may stray until it fails.
+        return ratio * advantage
+    # PPO: moving the ratio beyond 1 ± ε earns nothing, so π has no reason to stray. The minimum
+    # caps gains but not losses, so a bad action that became likelier is always pushed back.
+    clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    return torch.minimum(ratio * advantage, clipped * advantage)
+
+
+# ==== Part 2. Components ==========================================================================
+
+# ---- The actor and the critic --------------------------------------------------------------------
 
 
 class ActorCritic(nn.Module):
@@ -316,289 +312,218 @@ class ActorCritic(nn.Module):
         # But a shared encoder first learns to see from V's gradient, which needs a head to pass it.
         self.critic_head = layer(nn.Linear(hidden_sizes[-1], 1), gain=0 if encoder is None else 1)
         self.value_norm = Normaliser(1)  # so that rewards of any size are learnt alike
-        self.requires_grad_(False)  # gradients will come from torch.func.grad, not from backward()
 
     def forward(self, obs: Tensor) -> tuple[Policy, Tensor]:
+        actor, critic = self.features(obs)
+        policy = self.actions(apply_head(self.actor_head, actor), obs)
+        return policy, apply_head(self.critic_head, critic).squeeze(1)
+
+    def features(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs of the actor's last hidden layer, and of the critic's."""
         with torch.autocast("cpu", torch.bfloat16, enabled=self.bf16):
-            if self.encoder is None:
-                x = self.obs_norm(obs).clamp(-10, 10)  # an outlier must not swamp the other inputs
-                actor = self.actor(x[:, : self.actor_size])
-                critic = self.critic(x)
-            else:
-                actor = critic = self.encoder(obs)
-        policy = self.actions(apply_head(self.actor_head, actor.float()), obs)
-        return policy, apply_head(self.critic_head, critic.float()).squeeze(1)
-
-    def rescale_values(self, target: Tensor, valid: Tensor) -> None:
-        """Fit `value_norm` to the values that V is to learn, its targets.
-
-        The head is adjusted so that V in reward units is unchanged (PopArt, arXiv:1602.07714).
-        On the first call its bias is zeroed instead, so that V starts near the targets' mean.
-        """
-        head = self.critic_head
-        weight = head.weight * self.value_norm.std
-        bias = self.value_norm.undo(head.bias)
-        trained = self.value_norm.sums[0] > 0
-        self.value_norm.update(target, valid)
-        head.weight.copy_(weight / self.value_norm.std)
-        head.bias.copy_(trained * self.value_norm(bias))
+            if self.encoder is not None:
+                shared = self.encoder(obs)
+                return shared.float(), shared.float()
+            x = self.obs_norm(obs).clamp(-10, 10)  # an outlier must not swamp the other inputs
+            return self.actor(x[:, : self.actor_size]).float(), self.critic(x).float()
 
 
-# ---- 3. The rollout ------------------------------------------------------------------------------
+def mlp(*sizes: int) -> nn.Sequential:
+    layers = nn.Sequential()
+    for inputs, outputs in pairwise(sizes):
+        layers.extend([layer(nn.Linear(inputs, outputs)), ACTIVATION()])
+    return layers
 
 
-class Rollout(NamedTuple):
-    """A batch of experience. Each tensor is (steps + 1, envs, ...) and is allocated once.
-
-    After an episode, most environments spend a step on their reset. That filler row holds the final
-    observation. It and the rollout's last row are not `valid`: they only give V(s'), the value of
-    the next state, to the row before. For an episode of two steps, which ends in one of two ways:
-
-        obs                              s0   s1   final   s0 of the next episode
-        valid                            1    1    0       1
-        terminated, if the task ended    0    1    0       0     so s1 ignores V(final)
-        terminated, at a time limit      0    0    0       0     so s1 counts on V(final)
-    """
-
-    obs: Tensor  # s
-    action: Tensor  # a, as sampled
-    log_prob: Tensor  # log π_old(a|s), the policy that collected the batch
-    value: Tensor  # V_old(s), in reward units
-    reward: Tensor  # r
-    terminated: Tensor  # this step ended the task, so V(s') is 0; a time limit does not
-    valid: Tensor  # the row is a real step; all others have weight 0 everywhere
-    advantage: Tensor  # A, how much better a turned out than V_old(s) expected
-    target: Tensor  # y, what V(s) should have been
-
-    def flat(self) -> Rollout:
-        """The same memory as one long table, in which step t of environment e is row t·envs + e."""
-        return Rollout(*[x.flatten(0, 1) for x in self])
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 
-def allocate_rollout(networks: ActorCritic, steps: int, envs: int, pixels: bool) -> Rollout:
-    def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return networks.value_norm.mean.new_zeros(steps + 1, envs, *shape, dtype=dtype)
-
-    obs = zeros(networks.obs_size, dtype=torch.uint8 if pixels else torch.float32)
-    policy, _ = networks(obs[0, :1])
-    example = policy.most_likely()[0]
-    return Rollout(
-        obs=obs,
-        action=zeros(*example.shape, dtype=example.dtype),
-        log_prob=zeros(),
-        value=zeros(),
-        reward=zeros(),
-        terminated=zeros(dtype=torch.bool),
-        valid=zeros(dtype=torch.bool),
-        advantage=zeros(),
-        target=zeros(),
-    )
+def layer(module: Layer, gain: float = math.sqrt(2)) -> Layer:
+    """Orthogonal weights keep a signal's size, and √2 makes up for what an activation cuts off."""
+    nn.init.orthogonal_(module.weight, gain)
+    assert module.bias is not None
+    nn.init.zeros_(module.bias)
+    return module
 
 
-def act(networks: ActorCritic, table: Rollout, rows: Tensor, obs: Tensor) -> Tensor:
-    """Sample a ~ π(·|s), record it in these rows of the flat rollout, and return it for the env."""
-    policy, value = networks(obs)
-    action = policy.sample()
-    table.obs[rows] = obs
-    table.action[rows] = action
-    table.log_prob[rows] = policy.log_prob(action)
-    table.value[rows] = networks.value_norm.undo(value)
-    return networks.actions.for_env(action)
+def apply_head(head: nn.Linear, x: Tensor) -> Tensor:
+    """head(x). Up to four outputs compile to faster code as sums than as a matrix product."""
+    return head(x) if head.out_features > 4 else (x[:, None] * head.weight).sum(2) + head.bias
 
 
-Array: TypeAlias = Any  # a NumPy array; or a tensor, from environments that are written in torch
+# <<< This script only: the policy.
+class ELU(nn.Module):
+    """x above 0, and eˣ − 1 below. It compiles to faster code than nn.ELU, which repeats its eˣ."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.where(x > 0, x.clamp(max=0).exp() - 1)
 
 
-class Pool(Protocol):
-    """A batch of environments, as envpool makes them. They step between `send` and `recv`."""
-
-    metadata: dict[str, Any]
-
-    def reset(self) -> tuple[Array, dict[str, Any]]: ...  # obs, info
-    def send(self, action: Array) -> None: ...
-    def recv(self) -> tuple[Array, ...]: ...  # obs, reward, terminated, truncated, info
+ACTIVATION = ELU
+HIGHEST_RATE = 0.003  # `adapt_to_kl` stops here: at higher rates one update can wreck a solved task
 
 
-@contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    with ExitStack() as restore:
-        restore.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(count)
-        yield
+class Actions(nn.Module):
+    """Turns the actor's outputs into a policy, and its samples into the environment's actions."""
+
+    def __init__(self, low: Tensor, high: Tensor) -> None:
+        super().__init__()
+        self.outputs = low.numel()  # how many numbers the actor must give
+        self.low = nn.Buffer(low)
+        self.high = nn.Buffer(high)
+        # Map the policy's [−1, 1] onto [low, high]. A range of 1e6 or more counts as unbounded.
+        self.bounded = high - low < 1e6
+        self.centre = nn.Buffer(((high + low) / 2).where(self.bounded, 0))
+        self.radius = nn.Buffer(((high - low) / 2).where(self.bounded, 1))
+        # The deviation σ is learnt, and is the same in every state. At its start of 0.6,
+        # nine samples in ten fall within the bounds.
+        self.log_std = nn.Parameter(torch.full((self.outputs,), -0.5))
+
+    def forward(self, outputs: Tensor, obs: Tensor) -> Policy:
+        return Policy(outputs, self.log_std)
+
+    def for_env(self, action: Tensor) -> Tensor:
+        # Only the environment's copy is clipped: the ratio needs the action that was sampled.
+        action = self.centre + self.radius * action.reshape(-1, *self.low.shape)
+        return action.to(self.low.dtype).clamp(self.low, self.high)
 
 
-class Collector:
-    """Plays π in pools of equal size. While it picks actions for one, the others go on stepping."""
+class Policy:
+    """π(·|s) for a batch of states: an independent Gaussian for each part of an action."""
 
-    def __init__(self, networks: ActorCritic, pools: Sequence[Pool], steps: int) -> None:
-        self.pools = pools
-        self.obs = [pool.reset()[0] for pool in pools]
-        first = torch.as_tensor(self.obs[0])
-        envs = len(pools) * len(first)
-        self.rollout = allocate_rollout(networks, steps, envs, pixels=first.dtype == torch.uint8)
-        rows = torch.arange((steps + 1) * envs, device=self.rollout.obs.device)
-        self.rows = [step.chunk(len(pools)) for step in rows.chunk(steps + 1)]  # by step and pool
-        # Rewards and end flags are kept on the pools' device, then copied over once a rollout.
-        self.outcomes = first.new_zeros(steps, len(pools), 3, len(first), dtype=torch.float32)
-        self.filler = torch.zeros_like(self.rollout.valid)  # the row follows an episode's end
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean = mean  # (batch, parts)
+        self.log_std = log_std.expand_as(mean)
 
-    @torch_threads(1)  # torch's idle threads would spin on cores that the pools need
-    def collect(self, act: Callable[[Tensor, Tensor], Tensor]) -> None:
-        """Fill the rollout. `act` is the function above, with its first two arguments filled in."""
-        as_obs = partial(torch.as_tensor, dtype=self.rollout.obs.dtype, device=self.filler.device)
-        as_sent = partial(torch.asarray, device=self.outcomes.device, copy=True)
-        numpy = isinstance(self.obs[0], np.ndarray)
-        outcomes: Array = self.outcomes.numpy() if numpy else self.outcomes
-        for t, rows in enumerate(self.rows):
-            for i, pool in enumerate(self.pools):
-                if t > 0:
-                    self.obs[i], reward, terminated, truncated, _ = pool.recv()
-                    for place, outcome in enumerate([reward, terminated, truncated]):
-                        outcomes[t - 1, i, place] = outcome
-                action = act(rows[i], as_obs(self.obs[i]))
-                if t < len(outcomes):  # the last row is only there for its value
-                    pool.send(action.numpy(force=True) if numpy else as_sent(action))
+    def sample(self) -> Tensor:
+        return self.mean + self.log_std.exp() * torch.randn_like(self.mean)
 
-        reward, terminated, truncated = (
-            self.outcomes.to(self.filler.device).movedim(2, 0).flatten(2)
-        )
-        self.rollout.reward[:-1] = reward
-        self.rollout.terminated[:-1] = terminated
-        # Some pools reset without a filler step. Those must report every end as a termination.
-        if self.pools[0].metadata["autoreset_mode"] == gym.vector.AutoresetMode.NEXT_STEP:
-            self.filler[0] = self.filler[-1]  # this rollout began where the last one ended
-            self.filler[1:] = terminated.logical_or(truncated)
-        self.rollout.valid[:-1] = ~self.filler[:-1]
+    def most_likely(self) -> Tensor:
+        return self.mean
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        z = (action - self.mean) / self.log_std.exp()
+        return (-0.5 * z**2 - self.log_std - 0.5 * math.log(2 * math.pi)).sum(1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(1)
+
+    def penalty(self, args: Settings) -> Tensor:
+        """A fence: 0 while the mean is within ±1, and σ in a range that narrows over the run."""
+        # Actions are clipped to ±1. Far beyond that all samples act alike, and learning stops.
+        mean_error = self.mean - self.mean.clamp(-1, 1)
+        # π must explore early: the parts' noise together has a length of at least 1 at first.
+        lowest = (1 - args.progress) / math.sqrt(self.mean.shape[1])
+        # And be precise late. Clipped noise is free, so the entropy bonus would go on widening σ.
+        highest = 1 - 0.8 * args.progress
+        std_error = self.log_std - self.log_std.clamp(lowest.log(), highest.log())
+        # The 10 lets σ stray by a few percent.
+        return args.fence_coef * (mean_error**2 + 10 * std_error**2).mean(1)
 
 
-# ---- 4. Advantages -------------------------------------------------------------------------------
+# >>>
+
+# ---- Minibatches, their gradient and their logs --------------------------------------------------
+
+Settings: TypeAlias = Any  # has the fields of `Args`, and a value for each that needs one
+Fast: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]  # see `accelerator`
 
 
-def surprise(rollout: Rollout, gamma: float) -> Tensor:
-    """δ = r + γV(s') − V(s): by how much each step beat V's forecast. A filler row has none."""
-    # A time limit ends the episode but not the task, so only a real termination drops V(s').
-    next_value = rollout.value[1:].where(~rollout.terminated[:-1], 0)
-    delta = rollout.reward[:-1] + gamma * next_value - rollout.value[:-1]
-    return delta.where(rollout.valid[:-1], 0)
+class TensorArgs:
+    """A copy of `Args` whose coefficients are tensors, which compiled code reads at every call."""
+
+    def __init__(self, args: Args, device: torch.device) -> None:
+        self._device = device
+        for field in dataclasses.fields(args):
+            setattr(self, field.name, getattr(args, field.name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if value is not None and (name.endswith("_coef") or name in ("max_grad_norm", "progress")):
+            value = torch.zeros((), device=self._device).fill_(value)
+        vars(self)[name] = value
 
 
-def level_values(networks: ActorCritic, rollout: Rollout, gamma: float) -> None:
-    """Raise V by one amount in every state, toward the level at which δ averages 0.
-
-    A short rollout shows V only a few steps of reward, so its level would trail the policy by tens
-    of iterations. All that time, ending an episode would seem to forfeit less than it does.
-    """
-    # Raising V by 1 lowers a step's δ by 1 − γ, or by the whole 1 if the task ended there.
-    slope = (1 - gamma * ~rollout.terminated[:-1]) * rollout.valid[:-1]
-    sums = sum_over_processes(torch.stack([surprise(rollout, gamma).sum(), slope.sum()]))
-    shift = sums[0] / (sums[1] + 10)  # the 10 damps the shift if a batch is too small to trust
-    shift = shift.clamp(min=0)  # a V that is too high is left so: it draws π to unvisited states
-    rollout.value.add_(shift)
-    networks.value_norm.shift(shift)  # so the network keeps its precision for what varies
+def shuffled_minibatches(rollout: Rollout, count: int) -> Sequence[Tensor]:
+    """Row numbers, in equal parts. They are padded with row `samples`, which is never valid."""
+    samples = rollout.valid[:-1].numel()
+    size = math.ceil(samples / count)
+    return torch.randperm(size * count, device=rollout.obs.device).clamp(max=samples).split(size)
 
 
-def estimate_advantages(rollout: Rollout, gamma: float, gae_lambda: float, normalise: bool) -> None:
-    """Generalised advantage estimation (arXiv:1506.02438): A[t] = δ[t] + γλ·A[t+1]."""
-    delta = surprise(rollout, gamma)
-    # The sum stops where an episode does: a filler row passes nothing back.
-    carry = gamma * gae_lambda * (rollout.valid & ~rollout.terminated)
-    advantage = rollout.advantage  # its last row stays 0
-    for t in reversed(range(len(delta))):
-        advantage[t] = delta[t] + carry[t] * advantage[t + 1]
-    rollout.target.copy_(rollout.value + advantage)  # a better estimate than V: V learns it
-    if normalise:
-        mean, std = mean_and_std(power_sums(advantage, rollout.valid))
-        advantage[:-1] = (advantage[:-1] - mean) / std
+def minibatch(table: Rollout, rows: Tensor, value_norm: Normaliser) -> Rollout:
+    """These rows, with V and its target standardised as the critic's output is."""
+    batch = Rollout(*[x[rows] for x in table])
+    batch = batch._replace(value=value_norm(batch.value), target=value_norm(batch.target))
+    # Rows that are not valid may hold NaN, which would survive a weight of 0, so they are zeroed.
+    masks = [batch.valid.view(-1, *[1] * (x.ndim - 1)) for x in batch]
+    pairs = zip(batch, masks, strict=True)
+    return Rollout(*[x.where(valid, 0) if x.is_floating_point() else x for x, valid in pairs])
 
 
-# ---- 5. The loss ---------------------------------------------------------------------------------
+def gradient_of_mean(losses: Tensor, valid: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """The gradient of the valid rows' mean loss: that of each weight, end to end."""
+    total = losses.expand_as(valid).where(valid, 0).sum()  # expand_as refuses a wrong shape
+    gradients = torch.autograd.grad(total, weights, materialize_grads=True)  # 0 if a weight is idle
+    return mean_over_valid(torch.cat([x.detach().flatten() for x in gradients]), valid)
 
 
-class Settings(NamedTuple):
-    """The `Args` that a gradient step reads. As tensors, numbers change without recompiling."""
-
-    algorithm: str
-    clip_vloss: bool
-    clip_coef: Tensor
-    ent_coef: Tensor
-    vf_coef: Tensor
-    fence_coef: Tensor
-    max_grad_norm: Tensor
-
-    @staticmethod
-    def of(args: Args, device: torch.device) -> Settings:
-        numbers = [float(getattr(args, name)) for name in Settings._fields[2:]]
-        tensors = [torch.tensor(number, device=device) for number in numbers]
-        return Settings(args.algorithm, args.clip_vloss, *tensors)
+def mean_over_valid(sums: Tensor, valid: Tensor) -> Tensor:
+    """Divide sums by the number of valid rows. Under torchrun, one exchange adds up both."""
+    summed = sum_over_processes(torch.cat([sums, valid.sum().float()[None]]))
+    return summed[:-1] / summed[-1].clamp(min=1)
 
 
-def objective(log_prob: Tensor, ratio: Tensor, advantage: Tensor, settings: Settings) -> Tensor:
-    """What the actor ascends, for each sample: three methods, each the cure for the one before."""
-    if settings.algorithm == "actor_critic":
-        # Raising log π·A makes actions with A > 0 likelier, and the others rarer. It is right only
-        # for samples of π itself, so give it update_epochs=1: each sample is used once.
-        return log_prob * advantage
-    if settings.algorithm == "importance_sampling":
-        # The ratio ω = π/π_old corrects for samples of an older policy, so they can be reused.
-        # But nothing bounds ω, and a policy that strays far from π_old is wrecked.
-        return ratio * advantage
-    # PPO: moving ω beyond 1 ± ε earns nothing, so π has no reason to stray. The minimum keeps
-    # every penalty, so a bad action that became likelier is always pushed back.
-    clipped = ratio.clamp(1 - settings.clip_coef, 1 + settings.clip_coef)
-    return torch.minimum(ratio * advantage, clipped * advantage)
-
-
-class Losses(NamedTuple):
-    """The parts of the loss and some measures of π's move, for each sample. All are logged."""
-
-    policy_loss: Tensor
-    value_loss: Tensor
-    entropy: Tensor  # how random π is. A bonus for it keeps π exploring
-    old_approx_kl: Tensor  # −log ω, whose mean estimates KL(π_old ‖ π)
-    approx_kl: Tensor  # the same with less noise, and never negative: joschu.net/blog/kl-approx
-    clipfrac: Tensor  # 1 where ω is beyond 1 ± ε
-
-
-def loss(
-    policy: Policy, value: Tensor, batch: Rollout, value_norm: Normaliser, settings: Settings
-) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """Returns loss, (stacked `Losses`, ratios). The first two are sums over the valid rows."""
-    log_prob = policy.log_prob(batch.action)
-    log_ratio = (log_prob - batch.log_prob).where(batch.valid, 0)
-    ratio = log_ratio.exp()  # ω = π(a|s) / π_old(a|s)
-    target = value_norm(batch.target).where(batch.valid, 0)
-    value_loss = 0.5 * (value - target) ** 2
-    if settings.clip_vloss:
-        old = value_norm(batch.value)
-        clipped = value.clamp(old - settings.clip_coef, old + settings.clip_coef)
-        value_loss = torch.maximum(value_loss, 0.5 * (clipped - target) ** 2)
-    losses = Losses(
-        policy_loss=-objective(log_prob, ratio, batch.advantage, settings),
-        value_loss=value_loss,
-        entropy=policy.entropy(),
-        old_approx_kl=-log_ratio,
-        approx_kl=ratio - 1 - log_ratio,
-        clipfrac=((ratio - 1).abs() > settings.clip_coef).float(),
-    )
-    total = losses.policy_loss + settings.vf_coef * value_loss - settings.ent_coef * losses.entropy
-    total = total + settings.fence_coef * policy.beyond_fence()
-    sums = torch.stack([*losses]).where(batch.valid, 0).sum(1)
-    return total.where(batch.valid, 0).sum(), (sums, ratio)
-
-
-# ---- 6. The update -------------------------------------------------------------------------------
-
-
-def orthogonalise(x: Tensor) -> Tensor:
-    """The matrix with its singular values all brought near 1, by five Newton–Schulz steps."""
-    if len(x) > len(x.T):
-        return orthogonalise(x.T).T  # the same result from smaller products
-    x = x / (x.norm() + 1e-7)
-    for _ in range(5):
-        # x ← ax + b(xxᵀ)x + c(xxᵀ)²x, where a, b and c are tuned to lift small values fastest.
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+def sum_over_processes(x: Tensor) -> Tensor:
+    """x, or its sum over all processes if several train together under torchrun."""
+    if dist.is_initialized():
+        dist.all_reduce(x)
     return x
+
+
+class Log(NamedTuple):
+    """What `loss` logged for one minibatch."""
+
+    names: list[str]
+    sums: Tensor  # one for each name, over the valid rows
+    ratio: Tensor  # of each row, for a histogram; NaN in rows that are not valid
+
+
+def log_of(logged: dict[str, Tensor], valid: Tensor) -> Log:
+    names = [name for name in logged if name != "ratio"]
+    table = torch.stack([logged[name].expand_as(valid) for name in names])
+    return Log(names, table.where(valid, 0).sum(1), logged["ratio"].where(valid, torch.nan))
+
+
+def mean_of_logs(logs: Sequence[Log], valid: Tensor) -> dict[str, Tensor]:
+    means = mean_over_valid(reduce(torch.add, [log.sums for log in logs]), valid)
+    return dict(zip(logs[0].names, means, strict=True))
+
+
+def measure(rollout: Rollout) -> dict[str, Tensor]:
+    columns = torch.stack([rollout.reward, rollout.target, rollout.target - rollout.value], 2)
+    mean, std = mean_and_std(moments(columns, rollout.valid))
+    explained = 1 - (std[2] / std[1]) ** 2  # 1 if V predicted the targets, 0 if it knew nothing
+    return {"charts/reward_per_step": mean[0], "losses/explained_variance": explained}
+
+
+def as_scalars(losses: dict[str, Tensor], more: dict[str, Tensor], rate: float) -> dict[str, float]:
+    """Plain numbers by their tags in TensorBoard, with one read from the device."""
+    tensors = more | {f"losses/{name}": x for name, x in losses.items()}
+    numbers = torch.stack([*tensors.values()]).tolist()
+    return dict(zip(tensors, numbers, strict=True)) | {"charts/learning_rate": rate}
+
+
+class Iteration(NamedTuple):
+    """What one turn of the loop leaves. To go on later, give `ppo` the first two."""
+
+    step: int
+    rate_factor: float
+    scalars: dict[str, float]
+    ratio: Tensor  # of the last minibatch
+    rollout: Rollout  # which the next turn overwrites
+
+
+# ---- The optimiser and its learning rate ---------------------------------------------------------
 
 
 class Optimizer(nn.Module):
@@ -607,10 +532,14 @@ class Optimizer(nn.Module):
     Unlike those of torch.optim, it compiles into one graph with the loss.
     """
 
-    def __init__(self, networks: ActorCritic, muon: bool) -> None:
+    def __init__(self, networks: nn.Module, muon: bool) -> None:
         super().__init__()
-        self.weights = list(networks.parameters())
-        self.muon = muon
+        self.weights = [weight for weight in networks.parameters() if weight.requires_grad]
+        self.matrices: dict[tuple[int, int], list[int]] = {}  # Muon's, by shape: one batch each
+        for i, weight in enumerate(self.weights):
+            if muon and weight.ndim > 1 and 1 < len(weight) < weight.numel():
+                shape = len(weight), weight[0].numel()  # a convolution has a row for each filter
+                self.matrices.setdefault(shape, []).append(i)
         self.sizes = [weight.numel() for weight in self.weights]
         zeros = self.weights[0].new_zeros
         self.mean = nn.Buffer(zeros(sum(self.sizes)))  # of about the last 10 gradients
@@ -624,423 +553,775 @@ class Optimizer(nn.Module):
         # Both averages start at 0, and the divisions make up for that.
         mean = self.mean.lerp_(gradient, 1 - 0.9) / (1 - 0.9**self.steps)
         square = self.square.lerp_(gradient**2, 1 - 0.999) / (1 - 0.999**self.steps)
-        adam = (mean / (square.sqrt() + 1e-5)).split(self.sizes)  # 1e-5 damps a vanishing gradient
+        changes = [*(mean / (square.sqrt() + 1e-5)).split(self.sizes)]  # 1e-5 damps tiny gradients
         # Muon uses Nesterov's momentum: the running mean, moved once more toward this gradient.
         momentum = gradient.lerp(self.mean, 0.9).split(self.sizes)
-        for weight, change, direction in zip(self.weights, adam, momentum, strict=True):
-            if self.muon and weight.ndim > 1 and 1 < len(weight) < weight.numel():
-                matrix = direction.view(len(weight), -1)  # a convolution has a row for each filter
-                # A few directions dominate a matrix's gradient. Muon steps equally far in all,
-                # and this factor gives its step the usual size of Adam's (arXiv:2502.16982).
-                change = 0.2 * max(matrix.shape) ** 0.5 * orthogonalise(matrix)
-            weight.sub_(self.learning_rate * change.view_as(weight))
+        for shape, group in self.matrices.items():
+            # A few directions dominate a matrix's gradient. Muon steps equally far in all,
+            # and this factor gives its step the usual size of Adam's (arXiv:2502.16982).
+            evened = orthogonalise(torch.stack([momentum[i].view(shape) for i in group]))
+            for i, matrix in zip(group, evened, strict=True):
+                changes[i] = 0.2 * max(shape) ** 0.5 * matrix
+        for weight, change in zip(self.weights, changes, strict=True):
+            weight.sub_(self.learning_rate * change.reshape_as(weight))
 
 
-def learn(
-    networks: ActorCritic, optimizer: Optimizer, table: Rollout, settings: Settings, rows: Tensor
-) -> tuple[Tensor, Tensor]:
-    """One gradient step on these rows. Returns the sums of their `Losses`, and their ratios."""
-    batch = Rollout(*[x[rows] for x in table])
-    # Rows that are not valid stay in, so that shapes never change. They may hold anything, and a
-    # NaN would survive even a weight of 0, so what the networks read of them is blanked.
-    valid = batch.valid[:, None]
-    obs = batch.obs.where(valid, 0) if batch.obs.is_floating_point() else batch.obs
-    batch = batch._replace(obs=obs, action=batch.action.where(valid, 0))
-
-    def loss_at(weights: dict[str, Tensor]) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        policy, value = torch.func.functional_call(networks, weights, (batch.obs,))
-        return loss(policy, value, batch, networks.value_norm, settings)
-
-    weights: dict[str, Tensor] = dict(networks.named_parameters())
-    gradients, (sums, ratio) = torch.func.grad(loss_at, has_aux=True)(weights)
-    # Append the number of valid rows, so that one exchange sums it along with the gradient.
-    parts = [*gradients.values(), valid.sum().float()]
-    summed = sum_over_processes(torch.cat([part.flatten() for part in parts]))
-    gradient = summed[:-1] / summed[-1].clamp(min=1)  # that of the mean over the valid rows
-    optimizer.step(gradient * (settings.max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1))
-    return sums, ratio.where(batch.valid, torch.nan)
+def orthogonalise(x: Tensor) -> Tensor:
+    """Each matrix with its singular values all brought near 1, by five Newton–Schulz steps."""
+    if x.shape[1] > x.shape[2]:
+        return orthogonalise(x.mT).mT  # the same result from smaller products
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    for _ in range(5):
+        # x ← ax + b(xxᵀ)x + c(xxᵀ)²x, where a, b and c are tuned to lift small values fastest.
+        gram = x @ x.mT
+        x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
 
 
-def update(
-    rollout: Rollout, learn: Callable[[Tensor], tuple[Tensor, Tensor]], args: Args
-) -> tuple[Losses, Tensor]:
-    """Learn from the rollout. Returns the last epoch's mean losses, and the last step's ratios.
-
-    `learn` is the function above, with all but its last argument filled in.
-    """
-    assert args.num_minibatches, "set this"
-    samples = rollout.valid[:-1].numel()
-    size = math.ceil(samples / args.num_minibatches)
-    count = sum_over_processes(rollout.valid.sum()).clamp(min=1)
-    for _ in range(args.update_epochs):
-        # Shuffle into equal minibatches. Spare places get row `samples`, which is never valid.
-        order = torch.randperm(size * args.num_minibatches, device=count.device).clamp(max=samples)
-        totals = rollout.reward.new_zeros(len(Losses._fields))
-        for rows in order.split(size):
-            sums, ratio = learn(rows)
-            totals += sums
-        means = Losses(*(sum_over_processes(totals) / count))
-        if args.target_kl is not None and means.approx_kl > args.target_kl:
-            break
-    return means, ratio
+def annealed(value: float, step: int, args: Settings) -> float:
+    return value * (1 - step / args.total_timesteps) if args.anneal_lr else value
 
 
-HIGHEST_RATE = 0.003  # steering stops here: at higher rates one update can wreck a solved task
-
-
-def steer(factor: float, kl: float, wanted: float, base_rate: float) -> float:
+def adapt_to_kl(factor: float, kl: float, step: int, args: Settings) -> float:
     """The next factor on the learning rate: larger while π moves by less KL than is wanted."""
-    # KL grows as the rate squared, so a square root would reach `wanted` at once. But KL is noisy,
+    if not (args.adaptive_kl and args.learning_rate):
+        return factor
+    # KL grows as the rate squared, so a square root would reach the goal at once. But KL is noisy,
     # so take the fourth root. The factor grows at most 1.5× a call, and stays within 0.01 to 10.
-    change = min((wanted / max(kl, 1e-12)) ** 0.25, 1.5)
-    ceiling = min(max(HIGHEST_RATE / base_rate, 1), 10)
+    change = min((annealed(args.adaptive_kl, step, args) / max(kl, 1e-12)) ** 0.25, 1.5)
+    ceiling = min(max(HIGHEST_RATE / args.learning_rate, 1), 10)
     return min(max(factor * change, 0.01), ceiling)
 
 
-# ---- 7. CUDA graphs ------------------------------------------------------------------------------
-
-Result = TypeVar("Result")
+# ---- Normalisers ---------------------------------------------------------------------------------
 
 
-class CudaGraph(Generic[Result]):
-    """Records a function's GPU kernels once, then launches them all with one call.
-
-    Small networks wait on launches, not on arithmetic. A replay uses the memory that it recorded,
-    so inputs are copied into it, and each result is overwritten by the next.
-    """
-
-    def __init__(self, function: Callable[..., Result]) -> None:
-        self.function = function
-        self.graph = torch.cuda.CUDAGraph()
-        self.stream = torch.cuda.Stream()  # recording needs a stream of its own
-        self.calls = 0
-
-    def __call__(self, *inputs: Tensor) -> Result:
-        self.calls += 1
-        if self.calls == 1:
-            self.inputs = [x.clone() for x in inputs]
-        for kept, x in zip(self.inputs, inputs, strict=True):
-            kept.copy_(x)
-        if self.calls <= 3:  # ordinary calls, as torch advises: kernels compile, libraries start
-            self.stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.stream):
-                result = self.function(*self.inputs)
-            torch.cuda.current_stream().wait_stream(self.stream)
-            return result
-        if self.calls == 4:  # recording runs nothing, so the replay below is this call's step
-            # "thread_local" lets other threads, such as NCCL's, use the GPU meanwhile.
-            with torch.cuda.graph(self.graph, None, self.stream, capture_error_mode="thread_local"):
-                self.result = self.function(*self.inputs)
-        self.graph.replay()
-        return self.result
-
-
-# ---- 8. The loop ---------------------------------------------------------------------------------
-
-
-def review(networks: ActorCritic, rollout: Rollout) -> dict[str, Tensor]:
-    """Close an iteration: update the observations' normaliser, and measure the rollout."""
-    # Not before the update: rescaled inputs would move the ratios from 1 with no learning.
+def update_obs_normaliser(networks: ActorCritic, rollout: Rollout) -> None:
+    """Only after the update: rescaled inputs would move the ratios from 1 with no learning."""
     if networks.encoder is None:
         networks.obs_norm.update(rollout.obs, rollout.valid)
-    columns = torch.stack([rollout.reward, rollout.target, rollout.target - rollout.value], 2)
-    (reward, _, _), (_, spread, error) = mean_and_std(power_sums(columns, rollout.valid))
-    explained = 1 - (error / spread) ** 2  # 1 if V_old predicted the targets, 0 if it knew nothing
-    return {"charts/reward_per_step": reward, "losses/explained_variance": explained}
 
 
-class Iteration(NamedTuple):
-    """What one turn of the loop leaves. The next turn overwrites its tensors."""
-
-    step: int  # environment steps so far
-    rate_factor: float  # from `steer`, for the next iteration
-    scalars: dict[str, float]  # by their names in TensorBoard
-    ratio: Tensor  # of the last minibatch; NaN in rows that are not valid
-    rollout: Rollout
-
-
-def ppo(
-    args: Args,
-    networks: ActorCritic,
-    optimizer: Optimizer,
-    pools: Sequence[Pool],
-    step: int = 0,
-    rate_factor: float = 1.0,
-    compiler: Callable[..., Any] = torch.compile,
-) -> Generator[Iteration, None, None]:
-    """Train, and yield after each iteration. To go on later, pass the last `step` and factor."""
-    assert args.num_envs and args.num_steps and args.learning_rate is not None, "set these"
-    collector = Collector(networks, pools, args.num_steps)
-    rollout = collector.rollout
-    device = rollout.obs.device
-    settings = Settings.of(args, device)
-
-    def fast(function: Callable[..., Result], *fixed: object, fuse: bool) -> Callable[..., Result]:
-        if fuse:  # into one graph of a few kernels, for shapes that never change
-            function = compiler(function, fullgraph=True, dynamic=False)
-        function = partial(function, *fixed)
-        graphs = device.type == "cuda" and args.compile and args.cuda_graphs
-        return CudaGraph(function) if graphs else function
-
-    # fuse=False for what runs once an iteration: compiling it would cost more than it saves.
-    fast_act = fast(act, networks, rollout.flat(), fuse=args.compile)
-    fast_learn = fast(learn, networks, optimizer, rollout.flat(), settings, fuse=args.compile)
-    fast_level = fast(level_values, networks, rollout, args.gamma, fuse=False)
-    gae = args.gamma, args.gae_lambda, args.norm_adv
-    fast_advantages = fast(estimate_advantages, rollout, *gae, fuse=False)
-    fast_rescale = fast(networks.rescale_values, rollout.target, rollout.valid, fuse=False)
-    fast_review = fast(review, networks, rollout, fuse=False)
-
-    while step < args.total_timesteps:
-        remaining = 1 - step / args.total_timesteps if args.anneal_lr else 1.0
-        rate = args.learning_rate * remaining * rate_factor
-        optimizer.learning_rate.fill_(rate)
-        networks.actions.move_fence(step / args.total_timesteps)
-
-        collector.collect(fast_act)  # play π, which from here on is π_old
-        collected = time.perf_counter()
-        if args.level_values:
-            fast_level()  # correct V's error that is common to all states
-        fast_advantages()  # judge each action
-        fast_rescale()  # bring the critic's targets to a standard size
-        losses, ratio = update(rollout, fast_learn, args)  # move π, but not far
-
-        numbers = fast_review() | {f"losses/{name}": x for name, x in losses._asdict().items()}
-        scalars = dict(zip(numbers, torch.stack([*numbers.values()]).tolist(), strict=True))
-        scalars["charts/learning_rate"] = rate
-        scalars["time/update"] = time.perf_counter() - collected
-        step += args.num_envs * args.num_steps
-        if args.adaptive_kl and args.learning_rate:
-            kl = scalars["losses/approx_kl"]
-            rate_factor = steer(rate_factor, kl, args.adaptive_kl * remaining, args.learning_rate)
-        yield Iteration(step, rate_factor, scalars, ratio, rollout)
+def update_value_normaliser(networks: ActorCritic, rollout: Rollout) -> None:
+    """Fit it to the targets, and adjust the critic's head to keep V (PopArt, arXiv:1602.07714)."""
+    head = networks.critic_head
+    norm = networks.value_norm
+    weight = head.weight * norm.std
+    bias = norm.undo(head.bias)
+    trained = norm.sums[0] > 0  # if not, zero the bias, so that V starts near the targets' mean
+    norm.update(rollout.target, rollout.valid)
+    head.weight.copy_(weight / norm.std)
+    head.bias.copy_(trained * norm(bias))
 
 
-# ==== End of the algorithm. The rest feeds it any task, watches it and keeps its results. =========
+def level_values(networks: ActorCritic, rollout: Rollout, args: Settings) -> None:
+    """Raise V by one amount in every state, toward the level at which δ averages 0.
 
-# ---- 9. Spaces: from any observation to a row, and from a sample to any action -------------------
+    A short rollout shows V only a few steps of reward, so its level would trail the policy by tens
+    of iterations. All that time, ending an episode would seem to forfeit less than it does.
+    """
+    # Raising V by 1 lowers a step's δ by 1 − γ, or by the whole 1 if the task ended there.
+    slope = (1 - args.gamma * ~rollout.terminated[:-1]) * rollout.valid[:-1]
+    sums = sum_over_processes(torch.stack([td_error(rollout, args.gamma).sum(), slope.sum()]))
+    shift = sums[0] / (sums[1] + 10)  # the 10 damps the shift if a batch is too small to trust
+    shift = shift.clamp(min=0)  # a V that is too high is left so: it draws π to unvisited states
+    rollout.value.add_(shift)
+    networks.value_norm.shift(shift)  # so the network keeps its precision for what varies
+
+
+class Normaliser(nn.Module):
+    """Standardises each column by the mean and deviation of all the rows it was shown."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.std = nn.Buffer(torch.ones(size))
+        self.sums = nn.Buffer(torch.zeros(3, size, dtype=torch.float64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std
+
+    def undo(self, x: Tensor) -> Tensor:
+        return x * self.std + self.mean
+
+    def update(self, x: Tensor, valid: Tensor) -> None:
+        mean, std = mean_and_std(self.sums.add_(moments(x, valid)))
+        self.mean.copy_(mean)
+        self.std.copy_(std)
+
+    def shift(self, amount: Tensor) -> None:
+        """Move the statistics as if every row shown so far had been larger by this much."""
+        count, total, squares = self.sums
+        squares.add_(amount * (2 * total + count * amount))
+        total.add_(count * amount)
+        self.mean.add_(amount)
+
+
+def moments(x: Tensor, valid: Tensor) -> Tensor:
+    """Σ1, Σx and Σx² of each column over the valid rows, as (3, columns)."""
+    parts = []
+    columns = x.reshape(valid.numel(), -1)
+    # float64 keeps a small deviation beside a large mean. Blocks of rows keep its copy small.
+    block = math.ceil(2**22 / len(columns.T))  # rows in 32 MB
+    for rows, counted in zip(columns.split(block), valid.flatten().split(block), strict=True):
+        rows = rows.where(counted[:, None], 0).double()
+        weight = counted.double()
+        count = weight.sum().expand(len(rows.T))
+        parts.append(torch.stack([count, weight @ rows, weight @ rows**2]))
+    return sum_over_processes(torch.stack(parts).sum(0))
+
+
+def mean_and_std(sums: Tensor) -> tuple[Tensor, Tensor]:
+    _, mean, square = sums / sums[0].clamp(min=1)
+    std = (square - mean**2).clamp(min=0).sqrt()
+    # float32 has seven digits, so a smaller deviation is rounding. Nor may it be 0: we divide.
+    return mean.float(), std.maximum(1e-6 * mean.abs() + 1e-12).float()
+
+
+# ---- From the pools to the rollout ---------------------------------------------------------------
+
+Array: TypeAlias = Any  # a NumPy array; or a tensor, from environments that are written in torch
+Pool: TypeAlias = Any  # a batch of environments, with envpool's `metadata`, `reset`, `send`, `recv`
+
+
+def allocate(
+    networks: ActorCritic, pools: Sequence[Pool], steps: int
+) -> tuple[Rollout, list[Group]]:
+    """Reset the pools, which are of equal size, and give each its columns of an empty rollout."""
+    firsts = [pool.reset()[0] for pool in pools]
+    pixels = torch.as_tensor(firsts[0]).dtype == torch.uint8
+    number = networks.value_norm.mean.new_zeros(steps + 1, len(pools) * len(firsts[0]))
+    dtype = torch.uint8 if pixels else torch.float32
+    obs = number.new_zeros(*number.shape, networks.obs_size, dtype=dtype)
+    example = networks(obs[0, :1])[0].most_likely()[0]
+    fields = {name: number.clone() for name in Rollout._fields}  # one float a row, but for these:
+    fields["obs"] = obs
+    fields["action"] = example.new_zeros(*number.shape, *example.shape)
+    fields["terminated"] = number.bool()
+    fields["valid"] = number.bool()
+    rows = torch.arange(number.numel(), device=obs.device).view_as(number)
+    shares = zip(pools, firsts, rows.chunk(len(pools), 1), strict=True)
+    return Rollout(**fields), [Group(*share, like=obs) for share in shares]
+
+
+class Group:
+    """A pool whose rewards and end flags stay on its own device until the rollout is full."""
+
+    def __init__(self, pool: Pool, obs: Array, rows: Tensor, like: Tensor) -> None:
+        self.pool = pool
+        self.obs = obs
+        self.rows = rows.unbind()  # of the flat rollout, for each step
+        self.upload = partial(torch.as_tensor, dtype=like.dtype, device=like.device)
+        # The reward, terminated and truncated of the step that led to each row.
+        self.outcomes = torch.as_tensor(obs).new_zeros(3, *rows.shape, dtype=torch.float32)
+        self.numpy = not isinstance(obs, Tensor)
+        self.slots: Array = self.outcomes.numpy() if self.numpy else self.outcomes
+
+    def start_step(self, action: Tensor) -> None:
+        self.pool.send(action.numpy(force=True) if self.numpy else action.to(self.outcomes.device))
+
+    def observe(self, t: int) -> Tensor:
+        """Wait for step t − 1, and return the observations that it led to."""
+        if t == 0:  # this rollout begins where the last one ended
+            self.slots[:, 0] = self.slots[:, -1]
+        else:
+            self.obs, self.slots[0, t], self.slots[1, t], self.slots[2, t], _ = self.pool.recv()
+        return self.upload(self.obs)
+
+
+def outcomes_of(groups: Sequence[Group]) -> tuple[Tensor, Tensor, Tensor]:
+    """Reward, terminated and valid, each as (steps, envs)."""
+    outcomes = torch.cat([group.outcomes for group in groups], 2)
+    reward, terminated, truncated = outcomes.to(groups[0].rows[0].device)
+    # Some pools spend no step on a reset. Those must report every end as a termination.
+    next_step = groups[0].pool.metadata["autoreset_mode"].value == "NextStep"
+    return reward[1:], terminated[1:], ~(terminated.logical_or(truncated)[:-1] & next_step)
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    with ExitStack() as restore:
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(count)
+        yield
+
+
+# ==== End of the algorithm. Nothing above needs anything below to train. ==========================
+
+# ==== Part 3. Running =============================================================================
+# ruff: noqa: E402
+
+import ast
+import ctypes
+import difflib
+import gc
+import importlib
+import inspect
+import io
+import json
+import os
+import random
+import re
+import shutil
+import signal
+import statistics
+import sys
+import threading
+import time
+import warnings
+import zipfile
+from contextlib import suppress
+from copy import copy
+from dataclasses import asdict, make_dataclass, replace
+from datetime import datetime
+from functools import cache
+from itertools import islice
+from operator import getitem
+from pathlib import Path
+from typing import Annotated, get_type_hints
+
+import filelock
+import gymnasium as gym
+import joblib
+import numpy as np
+import optree
+import psutil
+import tyro
+from PIL import Image
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from tensorboard.compat.proto.summary_pb2 import Summary
+from torch.utils._pytree import tree_map_only
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import histogram
+from tqdm import tqdm
+from tyro.constructors import PrimitiveConstructorSpec as Spec
+
+__all__ = ["Args", "RunError", "load_agent", "train"]
 
 
 class RunError(ValueError):
     """A run cannot start or go on. The message names the cause and the fix."""
 
 
-class Task(NamedTuple):
-    """What an agent must know of its environment. It sees each observation as one flat row."""
+def train(
+    args: Args,
+    make_envs: MakeEnvs | None = None,
+    on_iteration: Callable[[dict[str, float]], object] | None = None,
+) -> dict[str, Any]:
+    """Train an agent, and return what summary.json holds. Bad input raises RunError.
 
-    fields: list[tuple[list[Any], list[int]]]  # each part's keys, and its range if it is one-hot
-    obs_size: int  # columns in a row
-    actor_size: int  # how many of them the actor sees; the rest are for the critic alone
-    obs_dtype: torch.dtype  # pixels stay uint8
-    image: tuple[int, ...]  # the observation's shape if it is an image, else ()
-    actions: dict[str, Any]  # the action space, as the arguments of `Actions`
-    shapes: Sequence[list[int]] = ()  # of each part; checkpoints of format 1 do not know them
-
-
-def height_axis(shape: tuple[int, ...]) -> int:
-    """An image's height and width are its largest two neighbouring axes. Others are channels."""
-    return int(np.argmax([a * b for a, b in pairwise(shape)]))
-
-
-class NatureCNN(nn.Module):
-    """The image encoder of Mnih et al. (2015): rows of pixels in, 512 features out."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        at = height_axis(shape)
-        self.shape = math.prod(shape[:at]), *shape[at : at + 2], math.prod(shape[at + 2 :])
-        self.layers = nn.Sequential()
-        channels = self.shape[0] * self.shape[3]
-        for width, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
-            self.layers.extend([layer(nn.Conv2d(channels, width, kernel, stride)), nn.ReLU()])
-            channels = width
-        features = self(torch.zeros(1, math.prod(shape))).numel()
-        self.layers.extend([nn.Flatten(), layer(nn.Linear(features, 512)), nn.ReLU()])
-
-    def forward(self, obs: Tensor) -> Tensor:
-        images = obs.unflatten(1, self.shape).movedim(4, 2).flatten(1, 2)
-        # Channels last convolve faster, and multiplying is much faster than dividing.
-        return self.layers(images.contiguous(memory_format=torch.channels_last) * (1 / 255))
-
-
-def describe_actions(space: gym.Space, observations: gym.Space) -> dict[str, Any]:
-    if not (isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f"):
-        fix = "a single Box" if space.shape is None else "ppo_discrete.py"
-        raise RunError(f"{SCRIPT}.py cannot choose actions from {type(space).__name__}: use {fix}")
-    return {"low": torch.tensor(space.low), "high": torch.tensor(space.high)}
+    `make_envs(num_envs, seed)` may supply Gymnasium vector environments in place of `env_id`.
+    `on_iteration(numbers)` gets each iteration's scalars, and ends the run by returning True.
+    """
+    started = time.perf_counter()
+    args = checked(args)
+    if args.evaluate:
+        run = Run(*prepare(args, make_envs), make_envs)
+        scores = run.score(run.latest, run.args.eval_episodes, sample_too=True)
+        run.film()
+        print(json.dumps(scores))
+        return scores
+    with ExitStack() as cleanup:
+        enter_process(args, cleanup)
+        run = Run(*prepare_together(args, make_envs), make_envs)
+        if summary := run.summary_if_finished():
+            return summary
+        run.begin(cleanup)
+        try:
+            run.train(on_iteration)
+            scores = run.evaluate(closing=True)
+        except KeyboardInterrupt:  # `on_signal` raises it for any signal
+            run.save()  # in case the signal came during a save
+            run.signal = run.signal or signal.SIGINT
+            scores = {}
+        summary = run.finish(scores, time.perf_counter() - started)
+    if run.signal:  # the work is saved, so the signal may now take its usual course
+        signal.raise_signal(run.signal)
+    run.film()
+    return summary
 
 
-def leaves(space: gym.Space, keys: list[Any]) -> list[tuple[list[Any], Any]]:
-    """The arrays in a nested space, with the keys that lead to each."""
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
-        return [leaf for key, part in parts for leaf in leaves(part, [*keys, key])]
-    if space.shape is None:
-        raise RunError(f"{type(space).__name__} observations have no fixed size: give a Box")
-    return [(keys, space)]
+class Run:
+    """A run's settings, its folder, and `latest`: the checkpoint of its last whole iteration."""
+
+    def __init__(self, args: Settings, start: Checkpoint, make_envs: MakeEnvs | None) -> None:
+        self.args = args
+        self.latest = start
+        self.make_envs = make_envs
+        self.folder = Path(args.run_dir)
+        self.device = pick_device(args)
+        self.leads = ranks()[0] == 0  # only rank 0 saves, evaluates and films
+        self.signal = 0  # that has asked the run to stop
+        self.speeds: list[float] = []
+        self.saved_at = -math.inf
+        self.saved_step = 0
+        self.best: Checkpoint = {}  # what best/ holds
+
+    @property
+    def step(self) -> int:
+        return self.latest["global_step"]
+
+    def train(self, on_iteration: Callable[[dict[str, float]], object] | None) -> None:
+        """After each iteration: save and evaluate if it is time, and ask whether to go on."""
+        every = self.args.eval_every or self.args.total_timesteps / 5
+        with ExitStack() as environments, ExitStack() as before_they_close:
+            before_they_close.callback(self.save)
+            before = self.step
+            for scalars in self.iterate(environments):
+                due = before // every < self.step // every and self.step < self.args.total_timesteps
+                before = self.step
+                with shared_errors():
+                    if due or time.perf_counter() - self.saved_at > CHECKPOINT_SECONDS:
+                        self.save()
+                    if due:
+                        scalars |= self.report.evaluation(self.step, self.evaluate(closing=False))
+                answer = on_iteration(scalars) if on_iteration and self.leads else None
+                answer = answer.item() if isinstance(answer, np.bool_ | Tensor) else answer
+                if any(gather(answer is True or self.signal)):
+                    break
+
+    def iterate(self, cleanup: ExitStack) -> Iterator[dict[str, float]]:
+        """Run `ppo` from `latest`. Check, log and keep each iteration, and yield its scalars."""
+        args = self.args
+        agent = restore_agent(self.latest).to(self.device)
+        networks = agent.networks
+        optimizer = Optimizer(networks, muon=args.optimizer == "muon")
+        optimizer.load_state_dict(self.latest.get("optimizer", optimizer.state_dict()))
+        seed = cleanup.enter_context(seeded(args.seed, TRAINING, ranks()[0], self.step))
+        set_precision(args, networks, cleanup)
+        sizes = f"{args.num_envs} environments × {args.num_steps} steps on {self.device}"
+        self.report.say(f"{args.env_id}: {sizes}{' in bfloat16' * networks.bf16}: {self.folder}")
+        self.report.status(f"building environments{', then compiling' * args.compile}")
+        pools = start_pools(args, self.make_envs, agent, seed, cleanup)
+        fast = accelerator(args, self.device, cleanup)
+        factor = self.latest["gain"] if args.adaptive_kl else 1.0
+        began = time.perf_counter()
+        for iteration in ppo(args, networks, optimizer, pools, fast, self.step, factor):
+            state = {"agent": agent.state_dict(), "optimizer": optimizer.state_dict()}
+            state = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), state)
+            check_finite(iteration, state["agent"])
+            self.latest |= state | {"global_step": iteration.step, "gain": iteration.rate_factor}
+            scalars = self.report.iteration(iteration, pools, began)
+            self.speeds.append(scalars["charts/SPS"])
+            yield scalars | {"global_step": self.step}
+            began = time.perf_counter()
+
+    def save(self) -> None:
+        if self.leads and self.step > self.saved_step:
+            write_checkpoint(self.latest, self.folder)
+        self.saved_step = self.step
+        self.saved_at = time.perf_counter()
+
+    def evaluate(self, closing: bool) -> dict[str, Any]:
+        """Score the latest policy, and keep it in best/ unless the one there scores more."""
+        episodes = self.args.eval_episodes if closing else min(self.args.eval_episodes, 10)
+        if self.signal or not (scores := self.score(self.latest, episodes, sample_too=closing)):
+            return {}
+        if self.best and self.best["best_episodes"] != episodes:  # compare on the same episodes
+            self.best["best_return"] = self.score(self.best, episodes)["eval_return_mean"]
+        if scores["eval_return_mean"] >= self.best.get("best_return", -math.inf):
+            self.best = self.latest | {"best_return": scores["eval_return_mean"]}
+        self.best["best_episodes"] = episodes
+        write_checkpoint(self.best, self.folder / "best")
+        return scores
+
+    def score(self, saved: Checkpoint, episodes: int, sample_too: bool = False) -> dict[str, Any]:
+        if not (self.leads and episodes):
+            return {}
+        agent = restore_agent(saved).eval()
+        agent.to(self.device if agent.task.image else "cpu")  # small networks act sooner on a CPU
+        scores = evaluate(agent, self.args, self.make_envs, episodes)
+        if sample_too:  # some tasks can only be solved by acting at random
+            drawn = evaluate(agent, self.args, self.make_envs, math.ceil(episodes / 4), sample=True)
+            scores["eval_sampled_return_mean"] = drawn["eval_return_mean"]
+        return scores
+
+    def film(self) -> None:
+        if self.leads and self.args.capture_video and not self.signal:
+            video = film(restore_agent(self.latest).eval(), self.args, self.make_envs)
+            write_atomically(self.folder / "video.gif", video)
+
+    def summary_if_finished(self) -> dict[str, Any]:
+        """The saved summary, if there is nothing left to train or to score."""
+        with suppress(OSError, ValueError, KeyError):
+            summary = json.loads((self.folder / "summary.json").read_text())
+            if summary["global_step"] == self.step >= self.args.total_timesteps:
+                self.speeds = [summary["steps_per_second"]]  # in case only the score is missing
+                if summary["eval_episodes"] >= self.args.eval_episodes:
+                    fix = "raise --total-timesteps, or start anew with --init-from"
+                    print(f"{self.folder} is finished at step {self.step:,}: {fix}")
+                    return summary
+        return {}
+
+    def begin(self, cleanup: ExitStack) -> None:
+        """Take the folder and the signals, until `cleanup` ends."""
+        with shared_errors():
+            if self.leads:
+                self.saved_step = claim(self.folder, self.step, cleanup)
+                if (self.folder / "best" / "checkpoint.pt").exists():  # it will be scored anew
+                    self.best = read_checkpoint(self.folder / "best") | {"best_episodes": 0}
+            self.report = Report(self.args, self.step, cleanup)
+        for name in ["SIGINT", "SIGTERM", "SIGHUP"]:
+            with suppress(AttributeError, ValueError):  # on Windows, or off the main thread
+                if signal.getsignal(number := getattr(signal, name)) != signal.SIG_IGN:  # by nohup
+                    cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
+
+    def on_signal(self, number: int, frame: object) -> None:
+        """Break off at once, even if an environment hangs. But ranks stop between iterations."""
+        saving = self.signal and self.saved_step < self.step  # for an earlier signal
+        self.signal = number
+        if not (saving or dist.is_initialized()):
+            raise KeyboardInterrupt
+
+    def finish(self, scores: dict[str, Any], seconds: float) -> dict[str, Any]:
+        self.report.close(self.step, scores)
+        speeds = self.speeds[1:] or self.speeds or [0]  # the first iteration includes compiling
+        summary = NO_SCORES | scores | {"device": self.device.type, "seconds": seconds}
+        summary |= {"global_step": self.step, "steps_per_second": statistics.harmonic_mean(speeds)}
+        text = json.dumps(summary | {"args": self.latest["args"]}, indent=2)
+        if self.leads and self.step:
+            write_atomically(self.folder / "summary.json", text.encode())
+        if self.signal and self.step:
+            self.report.say(f"stopped at step {self.step:,}: go on with --resume {self.folder}")
+        return json.loads(text)
 
 
-def describe(env: gym.vector.VectorEnv, info: dict[str, Any]) -> Task:
-    space = env.single_observation_space
-    # Legal moves go first in the row, and what only the critic may see goes last.
-    order = {("action_mask",): -1, ("privileged_state",): 1}
-    parts = sorted(leaves(space, []), key=lambda leaf: order.get(tuple(leaf[0]), 0))
-    fields = []
-    obs_size = actor_size = 0
-    for keys, part in parts:
-        one_hot = isinstance(part, gym.spaces.Discrete)
-        fields.append((keys, [int(part.start), int(part.start + part.n)] if one_hot else []))
-        obs_size += int(part.n) if one_hot else math.prod(part.shape)
-        hidden = keys == ["privileged_state"] or (keys, parts[0][0]) == (["critic"], ["actor"])
-        actor_size = actor_size if hidden else obs_size
-    shapes = [[int(n) for n in part.shape] for _, part in parts]
-    pixels = isinstance(space, gym.spaces.Box) and space.dtype == np.uint8
-    image = tuple(shapes[0]) if pixels and len(shapes[0]) > 1 else ()
-    if image and min(image[height_axis(image) :][:2]) < 36:  # too small for the convolutions
-        image = ()
-    actions = describe_actions(env.single_action_space, space)
-    dtype = torch.uint8 if pixels else torch.float32
-    return Task(fields, obs_size, actor_size, dtype, image, actions, shapes)
+def check_finite(iteration: Iteration, weights: dict[str, Tensor]) -> None:
+    broken = any(x.isnan().any() for x in weights.values())  # not isfinite: bounds may be infinite
+    if broken or not math.isfinite(sum(iteration.scalars.values())):
+        rollout = iteration.rollout
+        inputs = [rollout.obs, rollout.reward, rollout.advantage]
+        sound = all(x[rollout.valid].isfinite().all() for x in inputs)
+        cause = "the loss: lower --learning-rate" if sound else "the environment: check it"
+        raise RunError(f"step {iteration.step}: NaN or infinity from {cause}. This was not saved")
 
 
-def parts_of(task: Task, observations: Any) -> list[Array]:
-    return [reduce(getitem, keys, observations) for keys, _ in task.fields]
+# ---- Settings: the user's, over a saved run's, over the task's defaults --------------------------
+
+# <<< This script only: the defaults.
+SCRIPT = "ppo_continuous"
+DEFAULT_TASK = "Pendulum-v1"
 
 
-def flatten(task: Task, parts: list[Array]) -> Array:
-    """The parts of a batch of observations as (batch, obs_size) rows, in their own library."""
-    xp: Any = torch if isinstance(parts[0], Tensor) else np
-    dtype = xp.uint8 if task.obs_dtype == torch.uint8 else xp.float32
-    columns = []
-    for x, (_, one_hot) in zip(parts, task.fields, strict=True):
-        x = (xp.as_tensor if xp is torch else xp.asarray)(x)
-        x = x.reshape(x.shape[0], math.prod(x.shape[1:]))
-        x = x == xp.arange(*one_hot, device=x.device) if one_hot else x
-        columns.append(x.to(dtype) if xp is torch else np.ascontiguousarray(x, dtype))
-    return xp.concatenate(columns, 1)
+def default_table(args: Args, task: Task, family: str) -> list[tuple[object, dict[str, Any]]]:
+    """What each None in `Args` becomes, as rows of (when, values). Later rows override earlier."""
+    actions = Actions(**task.actions)
+    return [
+        (True, dict(num_envs=1024, batch=16384, minibatch=1024, update_epochs=6)),
+        (True, dict(hidden_sizes=(128, 64), learning_rate=1e-3, adaptive_kl=0.03)),
+        (True, dict(gamma=0.995, gae_lambda=0.95, level_values=True, fence_coef=1.0)),
+        # Entropy is a sum over an action's parts, so this pays the same for their mean in any task.
+        (True, dict(ent_coef=0.06 / actions.outputs)),
+        (not actions.bounded.all(), dict(fence_coef=0.0)),  # then any mean and σ may be needed
+        # In these families of envpool, 1024 environments would take over 2 GB.
+        (family == "dmc", dict(num_envs=128)),
+        (family in ("metaworld", "robotics"), dict(num_envs=64)),
+        # Muon's steps cost more on the network for images, and achieve more.
+        (task.image, dict(num_envs=64, batch=2048, minibatch=256, update_epochs=2)),
+        (task.image, dict(hidden_sizes=(512,), learning_rate=5e-4, adaptive_kl=0.02)),
+        (task.image, dict(gamma=0.99, ent_coef=0.005, level_values=False, fence_coef=0.0)),
+        (task.image and args.optimizer == "adam", dict(update_epochs=6, adaptive_kl=0.0)),
+        (family in ("locomotion", "mjlab", "myosuite", "playground"), dict(num_envs=16)),
+        (args.learning_rate is not None, dict(adaptive_kl=0.0)),  # a given rate is used as given
+        (args.algorithm == "actor_critic", dict(update_epochs=1, gae_lambda=0.0)),
+    ]
 
 
-class Agent(nn.Module):
-    """The actor and the critic, for raw observations: a batch of them, or a single one."""
-
-    def __init__(self, task: Task, hidden_sizes: Sequence[int]) -> None:
-        super().__init__()
-        self.task = task
-        encoder = NatureCNN(task.image) if task.image else None  # costly, so the two share it
-        sizes = (512,) if task.image else hidden_sizes
-        actions = Actions(**task.actions)
-        self.networks = ActorCritic(task.obs_size, actions, sizes, task.actor_size, encoder)
-
-    def forward(self, observations: Any) -> Tensor:
-        """The most likely actions, ready for the environment."""
-        policy, _, pick = self.judge(observations)
-        return self.networks.actions.for_env(policy.most_likely())[pick]
-
-    def sample(self, observations: Any) -> Tensor:
-        """Actions drawn from the policy, ready for the environment."""
-        policy, _, pick = self.judge(observations)
-        return self.networks.actions.for_env(policy.sample())[pick]
-
-    def value(self, observations: Any) -> Tensor:
-        """V(s), in the environment's reward units."""
-        _, value, pick = self.judge(observations)
-        return self.networks.value_norm.undo(value)[pick]
-
-    def judge(self, observations: Any) -> tuple[Policy, Tensor, int | slice]:
-        """π and V for a batch, and the index that undoes a batch axis that had to be added."""
-        device = self.networks.value_norm.mean.device
-        parts = [torch.as_tensor(x, device=device) for x in parts_of(self.task, observations)]
-        shapes = [list(x.shape) for x in parts]
-        batch = shapes != self.task.shapes and all(shapes) and self.fits([s[1:] for s in shapes])
-        # Format 1 kept no shapes, so there one matrix cannot be told from a batch of wrong rows.
-        unsure = not (self.task.shapes or self.task.image or shapes[1:]) and len(shapes[0]) > 1
-        if not batch and (unsure or not self.fits(shapes)):
-            right = self.task.shapes or f"a row of {self.task.obs_size} numbers"
-            raise RunError(f"an observation's parts have shapes {shapes}: give {right}, or a batch")
-        policy, value = self.networks(flatten(self.task, [x if batch else x[None] for x in parts]))
-        return policy, value, slice(None) if batch else 0
-
-    def fits(self, shapes: list[list[int]]) -> bool:
-        """Whether the parts of one observation may have these shapes. Any may come flattened."""
-        ranges = [len(range(*one_hot)) if one_hot else 1 for _, one_hot in self.task.fields]
-        size = sum(n * math.prod(shape) for n, shape in zip(ranges, shapes, strict=True))
-        pairs = zip(shapes, self.task.shapes, strict=False)
-        same = all(a == b or (len(a) < 2 and math.prod(a) == math.prod(b)) for a, b in pairs)
-        return same and size == self.task.obs_size
+# >>>
 
 
-# ---- 10. The machine: cores, memory, processes and the compiler ----------------------------------
+def settle(asked: Args, task: Task, family: str, start: Checkpoint) -> Settings:
+    """Fill in what was left at None, and round the budget. No value depends on the machine."""
+    values = with_defaults(asked, task, family)
+    if saved := start.get("args"):  # a saved default stays, unless a change now bears on it
+        earlier = replace(asked, **saved | dict.fromkeys(start["derived"]))
+        before = with_defaults(earlier, task, family)
+        unset = [name for name in start["derived"] if getattr(asked, name) is None]
+        values |= {name: saved[name] for name in unset if before.get(name) == values.get(name)}
+    batch = values["num_envs"] * values["num_steps"]
+    left = max(0, asked.total_timesteps - start["global_step"])
+    values["total_timesteps"] = start["global_step"] + math.ceil(left / batch) * batch
+    return replace(asked, **values)
 
 
-def libc(name: str, *arguments: int) -> None:
-    """Call glibc where there is one. This and the next two functions hold all Linux tuning."""
-    with suppress(AttributeError, OSError, TypeError):
-        getattr(ctypes.CDLL(None), name)(*arguments)
+def with_defaults(args: Args, task: Task, family: str) -> dict[str, Any]:
+    values: dict[str, Any] = {"exp_name": SCRIPT}
+    for applies, row in default_table(args, task, family):
+        values |= row if applies else {}
+    values |= {name: value for name, value in asdict(args).items() if value is not None}
+    values.setdefault("num_steps", max(8, values.pop("batch") // values["num_envs"]))
+    minibatches = math.ceil(values["num_envs"] * values["num_steps"] / values.pop("minibatch"))
+    # Past 32, minibatches grow instead: hundreds of steps on one batch can undo a learnt policy.
+    return {"num_minibatches": min(minibatches, 32)} | values
 
 
-@contextmanager
-def polite_workers() -> Iterator[None]:
-    """Workers started in here leave Ctrl-C to us, and on waking do not take our core."""
-    with ExitStack() as restore:
-        with suppress(AttributeError, OSError):
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-            restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-            before = os.sched_getscheduler(0), os.sched_getparam(0)
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            restore.callback(os.sched_setscheduler, 0, *before)
-        yield
+def prepare(args: Args, make_envs: MakeEnvs | None) -> tuple[Settings, Checkpoint]:
+    """Check everything, and return the settings to use and the checkpoint to start from."""
+    source = args.evaluate or args.resume or args.init_from
+    saved = read_checkpoint(source) if source else {}
+    if saved.get("own_envs") and not (make_envs or (args.init_from and args.env_id)):
+        raise RunError(f"{source} ran on its own environments: call train with make_envs")
+    asked = with_saved(args, saved) if saved else replace(args)
+    asked.env_id = asked.env_id or ("custom" if make_envs else DEFAULT_TASK)
+    asked.run_dir = choose_folder(args, asked.env_id, saved)
+    if make_envs and asked.env_kwargs:
+        raise RunError("env_kwargs cannot reach make_envs: drop them, and pass them in there")
+    cxx = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+    if asked.compile and not args.evaluate and not shutil.which(cxx):
+        raise RunError(f"torch.compile needs a C++ compiler: install {cxx}, or pass --no-compile")
+    with seeded(0), open_envs(asked, make_envs, 1, 0) as envs:  # one, to read its spaces
+        task = saved_task(saved, envs.task, args) if saved else envs.task
+
+    goes_on = args.resume or args.evaluate
+    start = saved if goes_on else {"global_step": 0, "gain": 1.0, "agent": saved.get("agent", {})}
+    used = settle(asked, task, family_of(asked, make_envs), start)
+    if not args.evaluate:
+        check_sizes(used, task, own_envs=bool(make_envs))
+    settings = asdict(used) | dict.fromkeys(["resume", "init_from", "evaluate"])
+    for name, value in saved["args"].items() if args.resume else []:
+        if value != settings[name]:
+            print(f"{flag_of(name)} changes from {value!r} to {settings[name]!r}")
+    start = {key: x for key, x in start.items() if not key.startswith("best_")}
+    start |= {"format": FORMAT, "script": SCRIPT, "args": settings, "task": task._asdict()}
+    start["own_envs"] = bool(make_envs)
+    start["derived"] = [name for name, value in asdict(asked).items() if value is None]
+    with seeded(used.seed, WEIGHTS):
+        agent = restore_agent(start, add_missing=not goes_on)
+    if used.capture_video:  # find out now, not after training
+        film(agent, used, make_envs, steps=1)
+    return used, start | {"agent": agent.state_dict()}
 
 
-def free_memory() -> int:
-    limits = [psutil.virtual_memory().available]
-    with suppress(OSError, ValueError):  # a container may be allowed less
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+def with_saved(args: Args, saved: Checkpoint) -> Args:
+    """What was asked of the saved run, changed by what is asked now."""
+    kept = saved["args"] | dict.fromkeys(saved["derived"])
+    base = {"hidden_sizes": saved["args"]["hidden_sizes"], "env_id": args.env_id or kept["env_id"]}
+    if args.hidden_sizes not in (None, base["hidden_sizes"]):
+        raise RunError("a saved network cannot change its shape: drop --hidden-sizes")
+    if base["env_id"] == kept["env_id"] or not args.init_from:
+        base["env_kwargs"] = kept["env_kwargs"] | args.env_kwargs
+    if args.init_from:
+        return replace(args, **base)
+    if unknown := ", ".join(kept.keys() - vars(args).keys()):
+        raise RunError(f"the checkpoint also has {unknown}: open it with the script that saved it")
+    if args.learning_rate is not None:  # a new rate is not adapted, unless that is asked for too
+        kept["adaptive_kl"] = None
+    if args.evaluate and not kept["eval_episodes"]:
+        del kept["eval_episodes"]
+    # A parser or a config file names every setting. Then only those off their default were chosen.
+    fields = dataclasses.fields(args)
+    named = vars(args)["_named"] if len(vars(args)["_named"]) < len(fields) else ()
+    chosen = [f.name for f in fields if f.name in named or vars(args)[f.name] != f.default]
+    return replace(args, **kept | {name: vars(args)[name] for name in chosen} | base)
 
 
-def cores() -> int:
-    """This process's share of the cores. joblib knows of affinities and of containers' quotas."""
-    return max(1, joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+def checked(args: Args) -> Args:
+    """The one door for settings: a copy in which each value is what its type in `Args` says."""
+    types = get_type_hints(type(args), include_extras=True)
+    values = {}
+    for field in dataclasses.fields(args):
+        flag = flag_of(field.name)
+        value = getattr(args, field.name)
+        if field.name in ("hidden_sizes", "log_info") and value is not None:
+            value = tuple(np.ravel(value))
+        value = plain(value.strip() if isinstance(value, str) else value, flag)
+        try:
+            values[field.name] = plain(TypeAdapter(types[field.name]).validate_python(value), flag)
+        except ValidationError as error:
+            rule = re.sub(r"^(Value error, )?\w+ should", "it must", error.errors()[0]["msg"])
+            raise RunError(f"{flag} is {value!r}: {rule}") from None
+    if args.init_from and (args.resume or args.evaluate):
+        raise RunError("--init-from starts a new run: drop it, or drop --resume and --evaluate")
+    return replace(args, **values)
 
 
-@contextmanager
-def seeded(seed: int, *purpose: int) -> Iterator[int]:
-    """Seed the global generators for a while, and yield the seed. Environment i takes it + i."""
-    drawn = int(np.random.default_rng([seed, *purpose]).integers(2**30))  # near seeds lie far apart
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(gpus), ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())
-        for set_seed in (random.seed, np.random.seed, torch.manual_seed):
-            set_seed(drawn)
-        yield drawn
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
-def ranks() -> tuple[int, int]:
-    """This process's rank, and how many processes train together."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+def plain(value: Any, flag: str) -> Any:
+    """The value in Python's own types, which a checkpoint gives back exactly."""
+    if isinstance(value, np.generic | Tensor) and value.ndim == 0:
+        return value.item()
+    if isinstance(value, dict):
+        return {plain(key, flag): plain(x, flag) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(plain(x, flag) for x in value)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    fix = "give numbers, text and lists, or build the environments in make_envs"
+    raise RunError(f"{flag} holds a {type(value).__name__}, which cannot be saved: {fix}")
 
 
-@contextmanager
-def shared_errors() -> Iterator[None]:
-    """If one rank raises a RunError in here, all do: the others must not be left waiting for it."""
-    errors: list[RunError | None] = [None] * ranks()[1]
-    try:
-        yield
-    except RunError as error:
-        errors[0] = error
-    if dist.is_initialized():
-        dist.all_gather_object(errors, errors[0])
-    if any(errors):
-        raise next(filter(None, errors))
+def parse_number(value: Any) -> Any:
+    """Text such as 1e6, 1_000_000 or 1M becomes its number."""
+    text = str(value).strip().lower()
+    power = {"k": "e3", "m": "e6", "b": "e9"}.get(text[-1:])
+    if type(number := parse_value(text[:-1] + power if power else text)) not in (int, float):
+        raise ValueError("it should be a number, such as 0.5, 1000000, 1e6 or 1M")
+    return number
 
 
-def pick_device(args: Args) -> torch.device:
-    if not (args.cuda and torch.cuda.is_available()):
-        return torch.device("cpu")
-    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (gpus := torch.cuda.device_count()):
-        raise RunError(f"each rank needs a GPU, and there are {gpus}: lower --nproc-per-node")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+# The types in `Args`. pydantic checks each Field, and tyro reads a flag's words by each spec.
+WORD = Spec(1, "NUMBER", lambda words: parse_number(words[0]), np.isscalar, lambda x: [str(x)])
+WORDS = Spec("*", "KEY VALUE ...", lambda words: parse_pairs(words), lambda _: True, list)
+Whole = Annotated[int, BeforeValidator(parse_number), WORD]
+Real = Annotated[float, BeforeValidator(parse_number), WORD, Field(allow_inf_nan=False)]
+Count = Annotated[Whole, Field(ge=1)]
+Counts = Annotated[tuple[Count, ...], Field(min_length=1)]
+Natural = Annotated[Whole, Field(ge=0)]
+Positive = Annotated[Real, Field(gt=0)]
+Weight = Annotated[Real, Field(ge=0)]
+Fraction = Annotated[Real, Field(ge=0, le=1)]
+Name = Annotated[str, Field(min_length=1)]
+Pairs = Annotated[dict[str, Any], WORDS]
+Switch = tyro.conf.DisallowNone[bool | None]
+Named = tyro.conf.Suppress[frozenset[str] | None]
+
+
+def check_sizes(args: Settings, task: Task, own_envs: bool) -> None:
+    """Refuse sizes that cannot work or fit. An environment's cost is measured by building eight."""
+    if args.num_minibatches > (batch := args.num_envs * args.num_steps):
+        raise RunError(f"a batch has {batch} samples: --num-minibatches must be at most that")
+    if args.num_envs < ranks()[1]:
+        raise RunError(f"each of {ranks()[1]} processes needs an environment: raise --num-envs")
+    env_bytes = 0.0
+    if not own_envs and args.num_envs > 64:
+        libc("malloc_trim", 0)  # so that what they take is newly resident
+        before = psutil.Process().memory_info().rss
+        with open_envs(args, None, 8, 0):
+            env_bytes = max(0, psutil.Process().memory_info().rss - before) / 8
+    device = pick_device(args)
+    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
+    row = 2 * task.obs_size * task.obs_dtype.itemsize + 128  # as much again to work in
+    share = (env_bytes / free_memory() + (args.num_steps + 1) * row / room) / ranks()[1]
+    if args.num_envs * share > 0.85:
+        fits = int(0.6 / share)  # with room to spare, so that it still fits next time
+        long = not fits or args.num_steps > max(args.num_envs, 1024)
+        fix = "lower --num-steps" if long else f"--num-envs {fits} fits"
+        raise RunError(f"the environments and their rollout do not fit in memory: {fix}")
+    # Two networks of float32, with about eight copies of each weight and two of each activation.
+    outputs = Actions(**task.actions).outputs
+    widths = [task.obs_size, *args.hidden_sizes, outputs]
+    rows = batch / args.num_minibatches / ranks()[1]
+    if 64 * sum(a * b for a, b in pairwise(widths)) + 16 * rows * sum(widths[1:]) > room:
+        fix = "lower --hidden-sizes, or raise --num-minibatches"
+        fix = f"offer fewer than {outputs:,} actions" if outputs == max(widths) else fix
+        raise RunError(f"the networks do not fit in memory: {fix}")
+
+
+# ---- Speed: torch.compile, CUDA graphs and precision ---------------------------------------------
+
+CPU_OPTIONS = {
+    "cpp_wrapper": True,  # C++ calls the kernels faster than Python does
+    "cpp_cache_precompile_headers": False,  # with only two files to build, that would not pay
+    "cpp.use_decompose_tanh": True,  # tanh is faster by way of exp
+    "fallback_random": True,  # generated code would draw its noise one number at a time
+    "cpp.vec_isa_ok": True,  # trust the CPU's flags: probing them slows every start
+    # The actor's and the critic's layers of one shape become one batched product.
+    "post_grad_fusion_options": {"batch_linear_post_grad": {"min_fuse_set_size": 2}},
+}
+
+
+def accelerator(args: Settings, device: torch.device, cleanup: ExitStack) -> Fast:
+    """The `fast` that `ppo` takes: it compiles what runs often, and on a GPU replays every step.
+
+    torch.compile checks at each call that nothing it assumed has changed, and the graphs lie below
+    that check. So an edit has the same effect as it has without compiling.
+    """
+    if not args.compile:
+        return lambda function: function
+    # Trace the gradient into the step's one graph. A sweep may try more shapes than torch's eight.
+    cleanup.enter_context(torch._dynamo.config.patch(trace_autograd_ops=True, recompile_limit=256))
+    cleanup.callback(cuda_graph_of.cache_clear)
+    known = torch._inductor.list_options() if device.type == "cpu" else []  # versions differ
+    options: dict[str, Any] = {name: x for name, x in CPU_OPTIONS.items() if name in known}
+
+    @cache
+    def fast(function: Callable[..., Any]) -> Callable[..., Any]:
+        often = function in (act, learn)  # for the rest, generating code costs more than it saves
+        compiled = partial(torch.compile, function, fullgraph=True, dynamic=False)
+        if device.type == "cuda" and args.cuda_graphs:
+            return compiled(backend=fuse_and_replay if often else replay)
+        return compiled(options=options) if often else function
+
+    return fast
+
+
+def fuse_and_replay(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    return replay(torch._inductor.compile(graph, examples), examples)
+
+
+def replay(function: Any, examples: list[Any]) -> Callable[..., Any]:
+    """A backend for torch.compile, which gives it a function from tensors to tensors."""
+    return lambda *inputs: cuda_graph_of(function)(*inputs)
+
+
+class CudaGraph:
+    """Records a function's GPU kernels once, then launches them all with one call.
+
+    Small networks wait on launches, not on arithmetic. A replay uses the memory that it recorded,
+    so an input that comes from other memory is copied in, and each result is copied out.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.stream = torch.cuda.Stream()  # recording needs a stream of its own
+        self.inputs: list[Tensor] = []
+        self.written: list[bool] = []  # whether the function changes each input
+        self.copied: set[int] = set()  # the inputs that have a copy here
+        self.calls = 0  # on the present `inputs`
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        self.inputs = self.inputs or list(inputs)
+        for i, x in enumerate(inputs):
+            if i in self.copied:
+                self.inputs[i].copy_(x)
+            elif x.data_ptr() != self.inputs[i].data_ptr():  # it has moved, so start again
+                self.inputs[i] = x if self.written[i] else x.clone()
+                self.copied |= set() if self.written[i] else {i}
+                self.calls = 0
+        self.calls += 1
+        if self.calls <= 3:  # ordinary calls, as torch advises: kernels compile, libraries start
+            versions = [x._version for x in self.inputs]
+            self.stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.stream):
+                self.outputs = self.function(*self.inputs)
+            torch.cuda.current_stream().wait_stream(self.stream)
+            self.written = [x._version != v for x, v in zip(self.inputs, versions, strict=True)]
+        if self.calls == 4:  # recording runs nothing, so the replay below is this call's step
+            self.graph = torch.cuda.CUDAGraph()
+            # "thread_local" lets other threads, such as NCCL's, use the GPU meanwhile.
+            with torch.cuda.graph(self.graph, None, self.stream, capture_error_mode="thread_local"):
+                self.outputs = self.function(*self.inputs)
+        if self.calls >= 4:
+            self.graph.replay()
+        return [x.clone() for x in self.outputs]
+
+
+cuda_graph_of = cache(CudaGraph)  # torch keeps compiled functions, but a run frees its graphs
+
+
+def set_precision(args: Settings, networks: ActorCritic, cleanup: ExitStack) -> None:
+    def patch(owner: object, name: str, value: object) -> None:
+        cleanup.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    cpu = torch.cpu.get_capabilities()
+    patch(torch.backends.cudnn, "deterministic", args.torch_deterministic)
+    if pick_device(args).type == "cuda":
+        patch(torch.backends.cuda.matmul, "allow_tf32", True)
+    elif cpu.get("avx512_bf16") and args.bf16:
+        networks.bf16 = True
+    elif cpu.get("avx512_bf16") and not cpu.get("amx_bf16") and args.optimizer == "adam":
+        # This moves products from MKL, which runs at half speed on AMD's CPUs, to oneDNN. Without
+        # AMX they stay float32. Muon's many small products would lose more than the large gain.
+        patch(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")  # type: ignore[attr-defined]
+
+
+# ---- The machine: cores, memory, seeds and torchrun ----------------------------------------------
 
 
 def enter_process(args: Args, cleanup: ExitStack) -> None:
@@ -1063,147 +1344,590 @@ def enter_process(args: Args, cleanup: ExitStack) -> None:
     cleanup.enter_context(torch_threads(min(cores(), threads)))
 
 
-CPU_OPTIONS = {
-    "cpp_wrapper": True,  # C++ calls the kernels faster than Python does
-    "cpp_cache_precompile_headers": False,  # with only two files to build, that would not pay
-    "cpp.use_decompose_tanh": True,  # tanh is faster by way of exp
-    "fallback_random": True,  # generated code would draw its noise one number at a time
-    "cpp.vec_isa_ok": True,  # trust the CPU's flags: probing them slows every start
-}
-recording = threading.local()  # `calls` is there only while `Compiled` makes its first call
+def prepare_together(args: Args, make_envs: MakeEnvs | None) -> tuple[Settings, Checkpoint]:
+    """Rank 0 decides, and all start from its checkpoint or raise its error."""
+    # Each torchrun has a log folder of a random name, and in it one for each attempt at the job.
+    launch, _, attempt = os.environ.get("TORCHELASTIC_ERROR_FILE", "").rpartition("attempt_")
+    launches = [*filter(None, gather(launch))]
+    restarted = any(gather(attempt[:1] not in ("", "0")))
+    path = Path(args.run_dir or "", "checkpoint.pt").expanduser()
+    with shared_errors():
+        if ranks()[0] == 0 and restarted and args.run_dir and path.exists():
+            ours = set(launches) & set(read_checkpoint(path).get("launches", []))
+            args = replace(args, resume=args.run_dir, init_from=None) if ours else args
+        plan = prepare(args, make_envs) if ranks()[0] == 0 else None
+    used, start = gather(plan)[0]
+    return used, start | {"launches": launches}
 
 
-def inductor(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    """torch.compile's usual backend, whose calls can be recorded."""
-    kernels: Any = torch._inductor.compile(graph, examples)
-
-    def run(*inputs: Tensor) -> Any:
-        outputs = kernels(*inputs)
-        getattr(recording, "calls", []).append((kernels, inputs, outputs))
-        return outputs
-
-    return run
+def gather(x: Any) -> list[Any]:
+    """Every rank's x."""
+    everyones = [x] * ranks()[1]
+    if dist.is_initialized():
+        dist.all_gather_object(everyones, x)
+    return everyones
 
 
-class Compiled:
-    """`torch.compile`, but after the first call it goes straight to the kernels.
-
-    Before each call torch checks hundreds of things that it assumed, which takes as long as a small
-    network does. Within a run they hold: the arguments stay the same, but for tensors of one shape.
-    """
-
-    def __init__(self, function: Callable[..., Any], **flags: Any) -> None:
-        self.checked = torch.compile(function, backend=inductor, **flags)
-        self.kernels: Callable[..., Any] | None = None
-        self.fullgraph = flags["fullgraph"]
-        self.started = False
-
-    def __call__(self, *arguments: object) -> Any:
-        if self.kernels:
-            outputs = self.kernels(*[x if at is None else arguments[at] for x, at in self.inputs])
-            return outputs if len(outputs) > 1 else outputs[0]
-        if self.started:
-            return self.checked(*arguments)
-        self.started = True
-        recording.calls = []
-        on_cpu = any(isinstance(x, Tensor) and x.is_cpu for x in arguments)
-        known = torch._inductor.list_options() if on_cpu else []  # they differ between versions
-        options = {name: value for name, value in CPU_OPTIONS.items() if name in known}
-        # A sweep may try more shapes than the eight that torch expects.
-        with torch._inductor.config.patch(options), torch._dynamo.config.patch(recompile_limit=256):
-            result = self.checked(*arguments)
-        calls = vars(recording).pop("calls")
-        if self.fullgraph and calls and [*map(id, calls[0][2])] == [*map(id, tree_leaves(result))]:
-            self.kernels, inputs, _ = calls[0]  # this one graph did all the work
-            places = {id(x): at for at, x in enumerate(arguments)}
-            self.inputs: list[tuple[Tensor, int | None]] = [(x, places.get(id(x))) for x in inputs]
-        return result
+@contextmanager
+def shared_errors() -> Iterator[None]:
+    """If one rank raises a RunError in here, all do: the others must not be left waiting for it."""
+    try:
+        yield
+    except RunError as error:
+        gather(error)
+        raise
+    if errors := [*filter(None, gather(None))]:
+        raise errors[0]
 
 
-def set_precision(args: Args, agent: Agent, cleanup: ExitStack) -> None:
-    def patch(owner: object, name: str, value: object) -> None:
-        cleanup.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
-
-    cpu = torch.cpu.get_capabilities()
-    patch(torch.backends.cudnn, "deterministic", args.torch_deterministic)
-    if pick_device(args).type == "cuda":
-        patch(torch.backends.cuda.matmul, "allow_tf32", True)
-    elif cpu.get("avx512_bf16") and args.bf16:
-        agent.networks.bf16 = True
-    elif cpu.get("avx512_bf16") and not cpu.get("amx_bf16") and args.optimizer == "adam":
-        # This moves products from MKL, which runs at half speed on AMD's CPUs, to oneDNN. Without
-        # AMX they stay float32. Muon's many small products would lose more than the large gain.
-        patch(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")  # type: ignore[attr-defined]
+def ranks() -> tuple[int, int]:
+    """This process's rank, and how many processes train together."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
-# ---- 11. Environments ----------------------------------------------------------------------------
+def pick_device(args: Args) -> torch.device:
+    if not (args.cuda and torch.cuda.is_available()):
+        return torch.device("cpu")
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (gpus := torch.cuda.device_count()):
+        raise RunError(f"each rank needs a GPU, and there are {gpus}: lower --nproc-per-node")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+
+
+EVALUATION, TRAINING, WEIGHTS = range(3)  # each purpose draws its own seeds from the run's
+
+
+@contextmanager
+def seeded(seed: int, *purpose: int) -> Iterator[int]:
+    """Seed the global generators for a while, and yield the seed. Environment i takes it + i."""
+    drawn = int(np.random.default_rng([seed, *purpose]).integers(2**30))  # near seeds lie far apart
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus), ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+            set_seed(drawn)
+        yield drawn
+
+
+def cores() -> int:
+    """This process's share of the cores. joblib knows of affinities and of containers' quotas."""
+    return max(1, joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def free_memory() -> int:
+    limits = [psutil.virtual_memory().available]
+    with suppress(OSError, ValueError):  # a container may be allowed less
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+@contextmanager
+def polite_workers() -> Iterator[None]:
+    """Workers started in here leave Ctrl-C to us, and on waking do not take our core."""
+    with ExitStack() as restore:
+        with suppress(AttributeError, OSError):
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            before = os.sched_getscheduler(0), os.sched_getparam(0)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            restore.callback(os.sched_setscheduler, 0, *before)
+        yield
+
+
+def libc(name: str, *arguments: int) -> None:
+    """Call glibc where there is one."""
+    with suppress(AttributeError, OSError, TypeError):
+        getattr(ctypes.CDLL(None), name)(*arguments)
+
+
+# ---- Spaces: from any observation to a row, and from a sample to any action ----------------------
+
+
+class Task(NamedTuple):
+    """What an agent must know of its environment. It sees each observation as one flat row."""
+
+    fields: list[tuple[list[Any], list[int]]]  # each part's keys, and its range if it is one-hot
+    obs_size: int  # columns in a row
+    actor_size: int  # how many of them the actor sees; the rest are for the critic alone
+    obs_dtype: torch.dtype  # pixels stay uint8
+    image: tuple[int, ...]  # the observation's shape if it is an image, else ()
+    actions: dict[str, Any]  # the action space, as the arguments of `Actions`
+    shapes: Sequence[list[int]] = ()  # of each part; checkpoints of format 1 do not know them
+
+
+def describe(space: gym.Space, action_space: gym.Space) -> Task:
+    everything = leaves(space, [])
+    hidden = [part for part in everything if {"critic", "privileged_state"} & {*part[0]}]
+    masks = [part for part in everything if "action_mask" in part[0] and part not in hidden]
+    others = [part for part in everything if part not in masks + hidden]
+    if not masks and (not others or any("action_mask" in keys for keys, _ in hidden)):
+        raise RunError("the actor needs an observation, and any action_mask: move them out to it")
+    parts = masks + others + hidden  # the order of a row
+    fields = []
+    sizes = []
+    for keys, part in parts:
+        one_hot = isinstance(part, gym.spaces.Discrete)
+        fields.append((keys, [int(part.start), int(part.start + part.n)] if one_hot else []))
+        sizes.append(int(part.n if one_hot else math.prod(part.shape)))
+    shapes = [[int(n) for n in part.shape] for _, part in parts]
+    pixels = isinstance(space, gym.spaces.Box) and space.dtype == np.uint8
+    image = tuple(shapes[0]) if pixels and len(shapes[0]) > 1 else ()
+    if image and min(image[height_axis(image) :][:2]) < 36:  # too small for the convolutions
+        image = ()
+    dtype = torch.uint8 if pixels else torch.float32
+    actions = describe_actions(action_space, masks)
+    actor_size = sum(sizes[: len(masks + others)])
+    return Task(fields, sum(sizes), actor_size, dtype, image, actions, shapes)
+
+
+def leaves(space: Any, keys: list[Any]) -> list[tuple[list[Any], Any]]:
+    """The arrays in a nested space, each with the keys that lead to it."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        inner = dict(space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space))
+        if "critic" in inner and not inner.keys() & {"actor", "policy"}:
+            fix = "call it privileged_state to hide it from the actor, or else give it another name"
+            raise RunError(f"an observation has `critic`, but no `actor` or `policy`: {fix}")
+        return [leaf for key, part in inner.items() for leaf in leaves(part, [*keys, key])]
+    if not isinstance(space, gym.Space) or space.shape is None:
+        raise RunError(f"observations are {type(space).__name__}: give a gymnasium.spaces.Box")
+    return [(keys, space)]
+
+
+# <<< This script only: its kinds of action.
+def describe_actions(space: Any, masks: list[Any]) -> dict[str, Any]:
+    if not (isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f"):
+        fix = "a single Box" if space.shape is None else "ppo_discrete.py"
+        raise RunError(f"{SCRIPT}.py cannot choose actions from {type(space).__name__}: use {fix}")
+    return {"low": torch.tensor(space.low), "high": torch.tensor(space.high)}
+
+
+# >>>
+
+
+def saved_task(saved: Checkpoint, found: Task, args: Args) -> Task:
+    """The layout that a saved network was made for, if the environment still has its spaces."""
+    task = Task(**saved["task"])
+    lists = partial(tree_map_only, Tensor, Tensor.tolist)
+    same = lists(found.actions | task.actions | {"mask": 0}) == lists(found.actions | {"mask": 0})
+    same &= sorted(task.fields, key=str) == sorted(found.fields, key=str)
+    same &= task.obs_size == found.obs_size
+    # An older run goes on in the layout that it had, but a new one must not inherit it.
+    if not same or (args.init_from and task[:3] != found[:3]):
+        raise RunError("the saved run has other observations or actions: keep its environment")
+    return task._replace(actions=found.actions | task.actions)
+
+
+def parts_of(task: Task, observations: Any) -> list[Array]:
+    """The arrays in one observation or in a batch: all NumPy's, or all tensors if one is."""
+    try:
+        parts = [reduce(getitem, keys, observations) for keys, _ in task.fields]
+    except (LookupError, TypeError, ValueError) as error:
+        wanted = [keys for keys, _ in task.fields]
+        raise RunError(f"an observation lacks a part ({error}): give all of {wanted}") from None
+    if tensors := [x for x in parts if isinstance(x, Tensor)]:
+        return [torch.as_tensor(x, device=tensors[0].device) for x in parts]
+    return [np.asarray(x) for x in parts]
+
+
+def is_batch(task: Task, parts: list[Array]) -> bool:
+    """Whether these are the parts of a batch or of one observation. All else is refused."""
+    shapes = [list(x.shape) for x in parts]
+    batch = shapes != task.shapes and all(shapes) and fits(task, [s[1:] for s in shapes])
+    # Format 1 kept no shapes, so there one matrix cannot be told from a batch of wrong rows.
+    unsure = not (task.shapes or task.image or shapes[1:]) and len(shapes[0]) > 1
+    if not batch and (unsure or not fits(task, shapes)):
+        right = task.shapes or f"a row of {task.obs_size} numbers"
+        raise RunError(f"an observation's parts have shapes {shapes}: give {right}, or a batch")
+    pixels = task.obs_dtype == torch.uint8 and "float" in str(parts[0].dtype)
+    if pixels and not torch.compiler.is_compiling() and (parts[0] % 1 != 0).any():
+        raise RunError("observations are fractions, but their space is uint8: leave them unscaled")
+    return batch
+
+
+def fits(task: Task, shapes: list[list[int]]) -> bool:
+    """Whether the parts of one observation may have these shapes. Any may come flattened."""
+    ranges = [len(range(*one_hot)) if one_hot else 1 for _, one_hot in task.fields]
+    size = sum(n * math.prod(shape) for n, shape in zip(ranges, shapes, strict=True))
+    pairs = zip(shapes, task.shapes, strict=False)
+    same = all(a == b or (len(a) < 2 and math.prod(a) == math.prod(b)) for a, b in pairs)
+    return same and size == task.obs_size
+
+
+def flatten(task: Task, parts: list[Array]) -> Array:
+    """The parts of a batch of observations as (batch, obs_size) rows, in their own library."""
+    xp: Any = torch if isinstance(parts[0], Tensor) else np
+    dtype = xp.uint8 if task.obs_dtype == torch.uint8 else xp.float32
+    columns = []
+    for x, (_, one_hot) in zip(parts, task.fields, strict=True):
+        x = x.reshape(x.shape[0], math.prod(x.shape[1:]))
+        x = x == xp.arange(*one_hot, device=x.device) if one_hot else x
+        columns.append(x.to(dtype) if xp is torch else np.ascontiguousarray(x, dtype))
+    return xp.concatenate(columns, 1)
+
+
+class Agent(nn.Module):
+    """The actor and the critic, for raw observations: a batch of them, or a single one."""
+
+    def __init__(self, task: Task, hidden_sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.task = task
+        encoder = NatureCNN(task.image, hidden_sizes) if task.image else None
+        actions = Actions(**task.actions)
+        self.networks = ActorCritic(task.obs_size, actions, hidden_sizes, task.actor_size, encoder)
+
+    def forward(self, observations: Any) -> Tensor:
+        """The most likely actions, ready for the environment."""
+        policy, _, pick = self.judge(observations)
+        return self.networks.actions.for_env(policy.most_likely())[pick]
+
+    def sample(self, observations: Any) -> Tensor:
+        """Actions drawn from the policy, ready for the environment."""
+        policy, _, pick = self.judge(observations)
+        return self.networks.actions.for_env(policy.sample())[pick]
+
+    def value(self, observations: Any) -> Tensor:
+        """V(s), in the environment's reward units."""
+        _, value, pick = self.judge(observations)
+        return self.networks.value_norm.undo(value)[pick]
+
+    def judge(self, observations: Any) -> tuple[Policy, Tensor, int | slice]:
+        """π and V for a batch, and the index that undoes a batch axis that had to be added."""
+        parts = parts_of(self.task, observations)
+        batch = is_batch(self.task, parts)
+        rows = flatten(self.task, [x if batch else x[None] for x in parts])
+        policy, value = self.networks(
+            torch.as_tensor(rows).to(self.networks.value_norm.mean.device)
+        )
+        return policy, value, slice(None) if batch else 0
+
+
+class NatureCNN(nn.Module):
+    """The image encoder of Mnih et al. (2015): rows of pixels in, features out."""
+
+    def __init__(self, shape: tuple[int, ...], hidden_sizes: Sequence[int]) -> None:
+        super().__init__()
+        at = height_axis(shape)
+        self.shape = math.prod(shape[:at]), *shape[at : at + 2], math.prod(shape[at + 2 :])
+        self.layers = nn.Sequential()
+        channels = self.shape[0] * self.shape[3]
+        for width, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
+            self.layers.extend([layer(nn.Conv2d(channels, width, kernel, stride)), nn.ReLU()])
+            channels = width
+        self.layers.append(nn.Flatten())
+        features = self(torch.zeros(1, math.prod(shape))).numel()
+        for inputs, outputs in pairwise([features, *hidden_sizes]):
+            self.layers.extend([layer(nn.Linear(inputs, outputs)), nn.ReLU()])
+
+    def forward(self, obs: Tensor) -> Tensor:
+        images = obs.unflatten(1, self.shape).movedim(4, 2).flatten(1, 2)
+        # Channels last convolve faster, and multiplying is much faster than dividing.
+        return self.layers(images.contiguous(memory_format=torch.channels_last) * (1 / 255))
+
+
+def height_axis(shape: tuple[int, ...]) -> int:
+    """An image's height and width are its largest two neighbouring axes. Others are channels."""
+    return int(np.argmax([a * b for a, b in pairwise(shape)]))
+
+
+# ---- Environments --------------------------------------------------------------------------------
 
 MakeEnvs: TypeAlias = Callable[[int, int], gym.vector.VectorEnv]
 
-# The default number of environments for envpool's families of which 1024 would take over 2 GB.
-LARGE_FAMILIES = {"dmc": 128, "metaworld": 64, "robotics": 64}
-LARGE_FAMILIES |= dict.fromkeys(["locomotion", "mjlab", "myosuite", "playground"], 16)
+
+def start_pools(
+    args: Settings, make_envs: MakeEnvs | None, agent: Agent, seed: int, cleanup: ExitStack
+) -> list[Envs]:
+    """This rank's environments for training. envpool's come in two groups, which step in turn."""
+    count = len(range(ranks()[0], args.num_envs, ranks()[1]))
+    size = count // math.gcd(count, 2) if family_of(args, make_envs) else count
+    opened = [open_envs(args, make_envs, size, seed + i, agent.task) for i in range(0, count, size)]
+    return [cleanup.enter_context(envs).for_training(agent.networks, args) for envs in opened]
 
 
-def join(parts: Sequence[Any]) -> Any:
-    """Concatenate equally nested batches."""
-    if len(parts) == 1:
-        return parts[0]
-    if isinstance(parts[0], dict):
-        return {key: join([part[key] for part in parts]) for key in parts[0]}
-    if isinstance(parts[0], tuple):
-        return tuple(join(same) for same in zip(*parts, strict=True))
-    return np.concatenate(parts)
+@contextmanager
+def open_envs(
+    args: Settings, make_envs: MakeEnvs | None, count: int, seed: int, task: Task | None = None
+) -> Iterator[Envs]:
+    """The one door for environments: builds and checks them, and closes them afterwards."""
+    with polite_workers():
+        env = make_envs(count, seed) if make_envs else build_envs(args, count, seed)
+    if not isinstance(env, gym.vector.VectorEnv):
+        fix = "return a gymnasium.vector.VectorEnv, such as gym.make_vec(ID, num_envs)"
+        raise RunError(f"make_envs gave a {type(env).__name__}: {fix}")
+    try:
+        check_env(env, count)
+        yield Envs(env, seed, task, args.log_info)
+    finally:
+        workers = isinstance(env.unwrapped, gym.vector.AsyncVectorEnv)  # one may have died, or hang
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            env.close(**{"timeout": 3} if workers else {})
 
 
-@cache
-def load_egl() -> bool:
-    """Whether MuJoCo can render. On Linux it exits the process unless EGL precedes envpool."""
-    importlib.import_module("torch._dynamo")  # loads Triton, which crashes once Mesa has drawn
-    if "envpool" not in sys.modules:
-        with suppress(OSError):
-            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
-    return sys.platform != "linux" or hasattr(ctypes.CDLL(None), "eglGetDisplay")
+def check_env(env: gym.vector.VectorEnv, count: int) -> None:
+    if (pool := envpool_in(env)) and pool.config["max_num_players"] > 1:
+        raise RunError("this task has several players, and PPO trains one: choose another")
+    if pool and pool.is_async:
+        raise RunError("this envpool is asynchronous: drop batch_size where you make it")
+    if (found := getattr(env, "num_envs", None)) != count:
+        raise RunError(f"make_envs(num_envs={count}) gave {found} environments: build num_envs")
+    for name in ("single_observation_space", "single_action_space"):
+        if not isinstance(getattr(env, name, None), gym.Space):
+            raise RunError(f"the VectorEnv's {name} is no Gymnasium space: set it to one")
+    mode = env.metadata.get("autoreset_mode")
+    if getattr(mode, "value", mode) not in ("NextStep", "SameStep"):
+        line = 'metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}'
+        fix = f"add {line}, or SAME_STEP if the step that ends an episode also resets"
+        raise RunError(f"the environment's autoreset mode is {mode}: {fix}")
+    inner = env.unwrapped.envs if isinstance(env.unwrapped, gym.vector.SyncVectorEnv) else []
+    if len({id(x.unwrapped) for x in inner}) < len(inner):
+        raise RunError("the vector's slots share one object: make each lambda build its own")
+    if wrapper := re.search("Normalize(Observation|Reward)", f"{env} {ask_each(env, '__str__')}"):
+        raise RunError(f"{wrapper[0]} would falsify the scores: drop it, as the agent normalises")
 
 
-def family_of(env_id: str) -> list[str]:
-    """Where envpool keeps the task, such as ["envpool", "mujoco", "dmc"]."""
-    load_egl()
-    from envpool.registration import registry
+def ask_each(env: gym.vector.VectorEnv, method: str, *arguments: object) -> Sequence[Any]:
+    """Call each of the single environments, in a vector that is made of such."""
+    singles = isinstance(env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+    return env.unwrapped.call(method, *arguments) if singles else []
 
-    if env_id not in registry.specs:
-        names = {name.lower(): name for name in registry.specs}
-        typed = env_id.lower().removeprefix("ale/").replace("noframeskip", "")
-        near = [names[name] for name in difflib.get_close_matches(typed, names)]
-        fix = f"did you mean {' or '.join(near)}?" if near else "see envpool.list_all_envs()."
-        raise RunError(f"envpool has no task {env_id!r}: {fix} Name your own as module:Name-v0")
-    return registry.specs[env_id][0].split(".")
+
+def envpool_in(env: gym.vector.VectorEnv) -> Any:
+    """The pool behind the wrappers, or None if the environment is not envpool's."""
+    pool = env.pools[0] if isinstance(env, Pools) else env.unwrapped
+    return pool if any(kind.__name__ == "EnvPoolMixin" for kind in type(pool).__mro__) else None
+
+
+def time_limit(env: gym.vector.VectorEnv) -> int:
+    """The steps after which the task says that it ends an episode, or 0."""
+    if pool := envpool_in(env):
+        return pool.config["max_episode_steps"] % (2**31 - 1)  # which is its way to say never
+    if set(ask_each(env, "has_wrapper_attr", "_max_episode_steps")) == {True}:  # TimeLimit's
+        return max(ask_each(env, "_max_episode_steps"))
+    return getattr(env.spec, "max_episode_steps", None) or 0
+
+
+class Envs:
+    """A vector environment as a `Pool` whose observations are rows. It tallies its episodes."""
+
+    def __init__(self, env: Any, seed: int, task: Task | None, info_keys: Sequence[str]) -> None:
+        self.env = env
+        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode(env.metadata["autoreset_mode"])}
+        self.same_step = self.metadata["autoreset_mode"].value == "SameStep"
+        pool = envpool_in(env)
+        self.atari = type(pool).__name__.startswith("Atari")
+        first = env.reset() if pool else env.reset(seed=seed)  # envpool is seeded when it is made
+        if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
+            raise RunError("a VectorEnv's reset must return the observations and one info dict")
+        obs, self.info = first
+        if pool and (unknown := set(info_keys) - self.info.keys()):
+            raise RunError(f"info has no {unknown}: choose --log-info from {', '.join(self.info)}")
+        space = env.single_observation_space
+        if (legal := self.info.get("legal_action_mask")) is not None:
+            mask = gym.spaces.MultiBinary(legal.shape[1:])
+            space = gym.spaces.Dict(observation=space, action_mask=mask)
+        self.task = task or describe(space, env.single_action_space)
+        self.obs = self.as_rows(obs, self.info, check=True)
+        self.xp: Any = torch if isinstance(self.obs, Tensor) else np
+        self.resetting = self.xp.zeros(env.num_envs, dtype=bool, device=self.obs.device)
+        self.tally = Tally(self.xp, self.resetting, info_keys)
+        self.networks: ActorCritic | None = None  # only in training
+        self.steps = self.last_cut = 0
+        self.waited = self.bootstrapped = 0.0  # seconds in `recv`, and what it added to the rewards
+
+    def for_training(self, networks: ActorCritic, args: Settings) -> Envs:
+        self.networks = networks
+        self.gamma = args.gamma
+        # Episodes of one length would all start together, and a batch would see one moment of them.
+        # So the first ones are cut, at 16 different times. Atari's reset would not restart a game.
+        if isinstance(self.env, Pools) and not (self.same_step or self.atari):
+            self.cut_at = np.arange(self.env.num_envs) % 16 * time_limit(self.env) // 16
+            self.last_cut = self.cut_at.max() + 1
+        return self
+
+    def as_rows(self, obs: Any, info: dict[str, Any], check: bool = False) -> Array:
+        if "legal_action_mask" in info:
+            obs = {"observation": obs, "action_mask": info["legal_action_mask"]}
+        parts = parts_of(self.task, obs)
+        if check and (not is_batch(self.task, parts) or len(parts[0]) != self.env.num_envs):
+            raise RunError("reset must give an observation for each environment, along axis 0")
+        for x, (keys, one_hot) in zip(parts, self.task.fields, strict=True) if check else []:
+            low, high = one_hot or (0, 2)
+            whole = one_hot or (self.task.actions.get("mask") and "action_mask" in keys)
+            if whole and ((x < low) | (x >= high) | (x * 1 % 1 != 0)).any():
+                raise RunError(f"obs{keys or ''} must hold whole numbers from {low} to {high - 1}")
+        return flatten(self.task, parts)
+
+    def reset(self) -> tuple[Array, dict[str, Any]]:
+        return self.obs, self.info  # `__init__` has done it
+
+    def send(self, action: Array) -> None:
+        self.action = action
+        if isinstance(self.env, Pools):
+            self.env.send(action)
+
+    def recv(self) -> tuple[Array, ...]:
+        start = time.perf_counter()
+        obs, reward, terminated, truncated, info = self.step()
+        valid = ~self.resetting
+        terminated = valid & (terminated != 0)
+        truncated = valid & (truncated != 0) & ~terminated
+        rows = self.as_rows(obs, info)
+        counted: Array = True
+        if self.steps <= self.last_cut:
+            if len(cut := np.flatnonzero(self.resetting & (self.cut_at == self.steps - 1))):
+                rows[cut] = self.as_rows(*self.env.restart(cut))
+            counted = self.cut_at < self.steps  # of episodes with a cut ahead, only short ones end
+            self.cut_at[terminated | truncated] = 0
+            truncated |= self.cut_at == self.steps
+        done = terminated | truncated
+        if self.atari:  # count whole games, and their raw score
+            # A game can also end while it resets after a lost life, which only the lives show.
+            renewed = self.resetting & ~self.tally.over & (info["lives"] > self.info["lives"])
+            over = truncated | (valid & (info["terminated"] != 0)) | renewed
+            self.tally.add(info["reward"], over, valid, counted, info)
+        else:
+            self.tally.add(reward, done, valid, counted, info)
+        if not self.same_step:
+            self.resetting = done
+        elif self.networks and truncated.any():
+            reward = reward + self.bootstrap(self.networks, truncated, info)
+            terminated = done  # the next row is another episode's, so its V must not count
+        self.obs = rows
+        self.info = info
+        self.received_at = time.perf_counter()
+        self.waited += self.received_at - start
+        return rows, reward, terminated, truncated, info
+
+    def step(self) -> tuple[Any, ...]:
+        """The results of the last action. The first step shows whether they have the right form."""
+        self.steps += 1
+        try:
+            sent = isinstance(self.env, Pools)
+            obs, *numbers, info = self.env.recv() if sent else self.env.step(self.action)
+            numbers = [self.xp.asarray(x, device=self.obs.device) for x in numbers]
+            shapes = [tuple(x.shape) for x in numbers]
+            if shapes != [(self.env.num_envs,)] * 3 or not isinstance(info, dict):
+                raise ValueError(f"it gave arrays of shapes {shapes} and a {type(info).__name__}")
+        except ValueError as error:
+            if self.steps > 1:
+                raise
+            form = "obs, reward, terminated, truncated and an info dict, with one number a reward"
+            raise RunError(f"the first step failed ({gist(error)}): return {form}") from error
+        return obs, *numbers, info
+
+    def bootstrap(self, networks: ActorCritic, truncated: Array, info: dict[str, Any]) -> Array:
+        """γV(final observation) where time ran out. If none is kept, the one before it serves."""
+        final = info.get("final_obs")
+        if isinstance(final, np.ndarray) and final.dtype == object:  # None where nothing ended
+            items = [final[truncated][0] if item is None else item for item in final]
+            space = self.env.single_observation_space
+            empty = gym.vector.utils.create_empty_array(space, len(items))
+            final = gym.vector.utils.concatenate(space, items, empty)
+        rows = self.obs if final is None else self.as_rows(final, info | info.get("final_info", {}))
+        _, value = networks(torch.as_tensor(rows, device=networks.value_norm.mean.device))
+        value = self.gamma * networks.value_norm.undo(value).to(self.obs.device)
+        value = self.xp.where(truncated, self.xp.asarray(value), 0)
+        self.bootstrapped += float(value.sum())
+        return value
+
+
+class Tally:
+    """Adds up each environment's episode, in the library of their arrays."""
+
+    def __init__(self, xp: Any, nothing: Array, info_keys: Sequence[str]) -> None:
+        self.xp = xp
+        self.info_keys = info_keys
+        self.returns = self.lengths = xp.asarray(nothing, dtype=xp.float64)
+        self.succeeded = self.over = nothing
+        self.knows_success = False
+        self.recent: list[list[Array]] = []  # the tally after each step since the last `release`
+        # For each step whose episodes are held back: sums and counts over those that it began.
+        self.held = torch.zeros(0, 2, 3 + len(info_keys), dtype=torch.float64)
+
+    def add(self, reward: Array, over: Array, valid: Array, counted: Array, info: Any) -> None:
+        going = ~self.over
+        self.over = over
+        self.counted = counted
+        self.returns = self.xp.where(going, self.returns, 0) + self.xp.where(valid, reward, 0)
+        self.lengths = going * self.lengths + valid
+        self.succeeded = going & self.succeeded
+        for key in {"success", "is_success"} & {*info, *info.get("final_info", ())}:
+            with suppress(RunError):  # the entry means something else
+                self.succeeded |= valid & (self.entry(info, key) > 0)
+                self.knows_success = True
+        entries = [self.entry(info, key) for key in self.info_keys]
+        self.recent.append([over & counted, self.returns, self.lengths, self.succeeded, *entries])
+
+    def entry(self, info: dict[str, Any], key: str) -> Array:
+        """info[key] for each environment, with NaN where there is none."""
+        try:
+            x = info.get(key, self.lengths * math.nan)
+            x = self.xp.asarray(x, dtype=self.xp.float64, device=self.over.device)
+            x = x.reshape(self.over.shape)
+            x = self.xp.where(info.get(f"_{key}", x == x), x, math.nan)  # Gymnasium's mark
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise RunError(f"info[{key!r}] must be one number for each environment") from error
+        final = info.get("final_info", {})  # after a same-step reset, `info` is the next episode's
+        return self.xp.where(self.over, self.entry(final, key), x) if key in final else x
+
+    def release(self) -> Tensor:
+        """Sums and counts of return, length, success and the entries of `info`, as (2, columns).
+
+        The first episodes to end are the shortest, so their mean would mislead. An episode is
+        therefore held back until all that began as early as it did have ended too.
+        """
+        over, *columns = (torch.as_tensor(self.xp.stack(x)) for x in zip(*self.recent, strict=True))
+        step, env = over.nonzero(as_tuple=True)
+        numbers = torch.stack([column[step, env] for column in columns], 1).cpu()
+        began = len(self.held) + step.cpu() + 1 - numbers[:, 1].long()
+        held = torch.cat([self.held, self.held.new_zeros(len(over), *self.held.shape[1:])])
+        held.index_add_(0, began, torch.stack([numbers.nan_to_num(), ~numbers.isnan()], 1))
+        oldest = len(held) - int((self.lengths * (~self.over & self.counted)).max())
+        self.held = held[oldest:]
+        self.recent.clear()
+        return held[:oldest].sum(0)
+
+
+def build_envs(args: Settings, num_envs: int, seed: int, **options: Any) -> gym.vector.VectorEnv:
+    """The environments that `--env-id` names."""
+    try:
+        if ":" not in args.env_id:
+            return Pools(args.env_id, num_envs, seed, args.env_kwargs | options)
+        if "" not in sys.path:
+            sys.path.append("")  # the module may be in the working folder
+        return gym.make_vec(args.env_id, num_envs, **args.env_kwargs | options)
+    except RunError:
+        raise
+    except Exception as error:  # every environment has its own way to refuse
+        fix = "check --env-id and --env-kwargs"
+        raise RunError(f"cannot build {args.env_id}: {gist(error)} ({fix})") from error
+
+
+def gist(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 class Pools(gym.vector.VectorEnv):
     """Several envpool pools as one. The threads of a single pool would wait on its one queue."""
 
     def __init__(self, env_id: str, num_envs: int, seed: int, options: dict[str, Any]) -> None:
-        family = family_of(env_id)
+        family = envpool_path(env_id)
         import envpool
 
-        spec = envpool.make_spec(env_id, **options)
-        config = spec.config._asdict()
-        if config["max_num_players"] > 1:
-            raise RunError(f"{env_id} has several players, and PPO trains one: choose another task")
-        # Two of these take turns. A pool costs a call from Python, which 256 cheap steps repay.
-        # Slow simulators do not crowd a queue, and threads that share one even out their work.
-        slow = num_envs < 256
-        if "mujoco" in family:
-            slow = True
-            if options.keys() & {"render_mode", "from_pixels"} and not load_egl():
-                fix = "install libegl1 and libgl1-mesa-dri, and let this script import envpool"
-                raise RunError(f"MuJoCo cannot render: {fix}")
+        if taken := ", ".join(options.keys() & {"seed", "env_seed", "num_envs", "batch_size"}):
+            raise RunError(f"--env-kwargs cannot set {taken}: use --seed and --num-envs")
+        draws = options.keys() & {"render_mode", "from_pixels"}
+        if "mujoco" in family and draws and not load_egl():
+            fix = "install libegl1 and libgl1-mesa-dri, and let this script import envpool"
+            raise RunError(f"MuJoCo cannot render: {fix}")
+        # Each pool gets at least 256 environments, to spread the cost of calling it, and half of
+        # the cores serve each of the two groups. Slow simulators do not crowd a queue.
+        slow = num_envs < 256 or "mujoco" in family
         count = 1 if slow else min(math.ceil(cores() / 2), num_envs // 256)
         threads = cores() if slow else math.ceil(cores() / 2 / count)
         defaults = {"num_threads": min(threads, num_envs)}
-        self.horizon = config["max_episode_steps"]
+        if "atari" in family:
+            defaults |= {"episodic_life": True, "reward_clip": True}
         if "vizdoom" in family:  # whose buttons would pose as a Box
             defaults["use_combined_action"] = True
         self.edges = [num_envs * i // count for i in range(count + 1)]
@@ -1238,302 +1962,150 @@ class Pools(gym.vector.VectorEnv):
         self.pools.clear()  # only deleting a pool frees it
 
 
-def build_envs(args: Args, num_envs: int, seed: int, **options: Any) -> gym.vector.VectorEnv:
-    """The environments that `--env-id` names."""
-    try:
-        if ":" not in args.env_id:
-            return Pools(args.env_id, num_envs, seed, args.env_kwargs | options)
-        if "" not in sys.path:
-            sys.path.append("")  # the module may be in the working folder
-        return gym.make_vec(args.env_id, num_envs, **args.env_kwargs | options)
-    except RunError:
-        raise
-    except Exception as error:  # every environment has its own way to refuse
-        fix = "check --env-id and --env-kwargs"
-        raise RunError(f"cannot build {args.env_id}: {gist(error)} ({fix})") from error
+def join(parts: list[Any]) -> Any:
+    """Concatenate equally nested batches."""
+    return optree.tree_map(lambda *x: np.concatenate(x), *parts) if parts[1:] else parts[0]
 
 
-def env_factory(args: Args, make_envs: MakeEnvs | None) -> MakeEnvs:
-    return polite_workers()(make_envs or partial(build_envs, args))
+def family_of(args: Settings, make_envs: MakeEnvs | None) -> str:
+    """The task's family in envpool, or "" if the environments come from elsewhere."""
+    return "" if make_envs or ":" in args.env_id else envpool_path(args.env_id)[-1]
 
 
-def close_quietly(env: gym.vector.VectorEnv) -> None:
-    with suppress(Exception), warnings.catch_warnings(action="ignore"):  # its workers may be dead
-        env.close()
+def envpool_path(env_id: str) -> list[str]:
+    """Where envpool keeps the task, such as ["envpool", "mujoco", "dmc"]."""
+    load_egl()
+    from envpool.registration import registry
+
+    if env_id not in registry.specs:
+        names = {name.lower(): name for name in registry.specs}
+        typed = env_id.lower().removeprefix("ale/").replace("noframeskip", "")
+        near = [f"gymnasium:{env_id}"] if env_id in gym.registry else []
+        near += [names[name] for name in difflib.get_close_matches(typed, names, cutoff=0.7)]
+        fix = f"did you mean {' or '.join(near)}?" if near else "see envpool.list_all_envs()."
+        raise RunError(f"envpool has no task {env_id!r}: {fix} Name your own as module:Name-v0")
+    return registry.specs[env_id][0].split(".")
 
 
-def gist(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+@cache
+def load_egl() -> bool:
+    """Whether MuJoCo can render. On Linux it exits the process unless EGL precedes envpool."""
+    importlib.import_module("torch._dynamo")  # loads Triton, which crashes once Mesa has drawn
+    if "envpool" not in sys.modules:
+        with suppress(OSError):
+            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+    return sys.platform != "linux" or hasattr(ctypes.CDLL(None), "eglGetDisplay")
 
 
-SUCCESS_KEYS = {"success", "is_success"}
+# ---- Evaluation and video ------------------------------------------------------------------------
 
-
-class Tally:
-    """Adds up the episodes of a batch of environments, in the library of their arrays."""
-
-    def __init__(self, xp: Any, nothing: Array, info_keys: Sequence[str]) -> None:
-        self.xp = xp
-        self.info_keys = set(info_keys)
-        self.returns = self.lengths = xp.asarray(nothing, dtype=xp.float64)  # of current episodes
-        self.succeeded = self.over = self.dropped = nothing
-        self.knows_success = False
-        self.sums: defaultdict[str, Array] = defaultdict(int)  # by tag, since the last drain
-        self.counts: defaultdict[str, Array] = defaultdict(int)
-
-    def add(self, reward: Array, over: Array, valid: Array, info: dict[str, Any]) -> None:
-        where = self.xp.where
-        going = ~(self.over | self.dropped)
-        self.over = over & valid
-        self.returns = where(going, self.returns, 0) + where(valid, reward, 0)
-        self.lengths = going * self.lengths + valid
-        self.succeeded = going & self.succeeded
-        for key in SUCCESS_KEYS & info.keys():
-            with suppress(RunError):  # the entry means something else
-                self.succeeded |= valid & (self.entry(info, key) > 0)
-                self.knows_success = True
-        self.count("charts/episodic_return", self.returns, self.over)
-        self.count("charts/episodic_length", self.lengths, self.over)
-        self.count("charts/success_rate", self.succeeded, self.over)
-        for key in self.info_keys & info.keys():  # Gymnasium marks under _key where there is one
-            self.count(f"info/{key}", self.entry(info, key), self.over & info.get(f"_{key}", True))
-
-    def count(self, tag: str, x: Array, ended: Array) -> None:
-        self.sums[tag] += self.xp.where(ended, x, 0).sum()
-        self.counts[tag] += ended.sum()
-
-    def entry(self, info: dict[str, Any], key: str) -> Array:
-        try:
-            x = self.xp.asarray(info[key], dtype=self.xp.float64, device=self.over.device)
-            return x.reshape(self.over.shape)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise RunError(f"info[{key!r}] must be one number for each environment") from error
-
-
-class Envs:
-    """Any vector environment as a `Pool` whose observations are rows, with a tally of episodes."""
-
-    def __init__(self, env: Any, seed: int, info_keys: Sequence[str] = ()) -> None:
-        mode = env.metadata.get("autoreset_mode", "NextStep")
-        if getattr(mode, "value", mode) not in ("NextStep", "SameStep"):
-            raise RunError(f"autoreset mode {mode} is not supported: use NEXT_STEP or SAME_STEP")
-        self.env = env
-        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode(mode)}
-        self.same_step = self.metadata["autoreset_mode"].value == "SameStep"
-        obs, self.info = env.reset(seed=None if hasattr(env, "recv") else seed)  # pools have theirs
-        self.task = describe(env, self.info)
-        self.obs = self.as_rows(obs, self.info)
-        self.xp: Any = torch if isinstance(self.obs, Tensor) else np
-        self.filler = self.xp.zeros(env.num_envs, dtype=bool, device=self.obs.device)
-        self.tally = Tally(self.xp, self.filler, info_keys)
-        self.networks: ActorCritic | None = None  # only in training
-        self.last_cut = 0  # the step after which `stagger` has nothing left to do
-        self.steps = 0
-
-    def start_training(self, networks: ActorCritic, gamma: float) -> None:
-        self.networks = networks
-        self.gamma = gamma
-        if isinstance(self.env, Pools) and not self.same_step:
-            # Episodes of one length would all start together, and a batch would see one moment of
-            # them. So the first ones end early, at 16 different times, as if at a time limit.
-            self.cut_at = np.arange(self.env.num_envs) % 16 * self.env.horizon // 16
-            self.last_cut = self.cut_at.max() + 1
-
-    def as_rows(self, obs: Any, info: dict[str, Any]) -> Array:
-        return flatten(self.task, parts_of(self.task, obs))
-
-    def reset(self) -> tuple[Array, dict[str, Any]]:
-        return self.obs, self.info  # `__init__` has done it
-
-    def send(self, action: Array) -> None:
-        start = time.perf_counter()
-        self.action = action.to(self.obs.device) if self.xp is torch else np.array(action)
-        if isinstance(self.env, Pools):
-            self.env.send(self.action)
-        self.tally.sums["time/env"] += time.perf_counter() - start
-
-    def recv(self) -> tuple[Array, ...]:
-        start = time.perf_counter()
-        sent = isinstance(self.env, Pools)
-        obs, *rest, info = self.env.recv() if sent else self.env.step(self.action)
-        reward, *flags = (self.xp.asarray(x, device=self.obs.device) for x in rest)
-        if reward.shape != self.filler.shape:
-            raise RunError(f"rewards have shape {tuple(reward.shape)}: PPO needs one number a step")
-        valid = ~self.filler
-        terminated, truncated = (valid & (flag != 0) for flag in flags)
-        done = terminated | truncated
-        self.obs = self.as_rows(obs, info)
-        self.steps += 1
-        if self.same_step:  # there, `info` is already that of the next episode
-            wanted = SUCCESS_KEYS | self.tally.info_keys
-            for key in (key for key in info.get("final_info", {}) if key.lstrip("_") in wanted):
-                info[key] = self.xp.where(done, info["final_info"][key], info.get(key, False))
-        scored = reward, done
-        self.tally.add(*scored, valid, info)
-        if self.steps <= self.last_cut:
-            truncated = truncated | self.stagger(done)
-        if not self.same_step:
-            self.filler = terminated | truncated
-        elif self.networks:
-            reward = reward + self.bootstrap(truncated & ~terminated, info, self.networks)
-            terminated = done  # the next row is another episode's, so its V must not count
-        self.tally.sums["time/env"] += time.perf_counter() - start
-        return self.obs, reward, terminated, truncated, info
-
-    def stagger(self, done: np.ndarray) -> np.ndarray:
-        """Restart the episodes that the last step cut, and return those that this step cuts."""
-        if len(rows := np.flatnonzero(self.tally.dropped)):
-            self.obs[rows] = self.as_rows(*self.env.restart(rows))
-        self.cut_at[done] = 0
-        self.tally.dropped = self.cut_at == self.steps
-        return self.tally.dropped
-
-    def bootstrap(self, cut: Array, info: dict[str, Any], networks: ActorCritic) -> Array:
-        """γV(final observation) where time ran out. With no filler row, it joins the reward."""
-        final = info.get("final_obs")
-        if final is None:  # envpool keeps none, so there a time limit counts as a termination
-            if cut.any() and not isinstance(self.env, Pools):
-                raise RunError('a same-step environment hit a time limit: give info["final_obs"]')
-            return 0
-        if isinstance(final, np.ndarray) and final.dtype == object:  # None where nothing ended
-            space = self.env.single_observation_space
-            items = [space.sample() if item is None else item for item in final]
-            empty: Any = gym.vector.utils.create_empty_array(space, len(items))
-            final = gym.vector.utils.concatenate(space, items, empty)
-        rows = torch.as_tensor(self.as_rows(final, info | info.get("final_info", {})))
-        _, value = networks(rows.to(networks.value_norm.mean.device))
-        value = self.gamma * networks.value_norm.undo(value).to(self.obs.device)
-        return self.xp.where(cut, self.xp.asarray(value), 0)
-
-
-# ---- 12. Evaluation and video --------------------------------------------------------------------
-
-EVAL_STEP_LIMIT = 30_000  # an episode, since some tasks have no limit of their own
-VIDEO_STEPS = 1000
+EVAL_STEP_LIMIT = 30_000  # for an episode, unless the task has a longer limit of its own
 SCORES = ["eval_return_mean", "eval_return_std", "eval_length_mean", "eval_success_rate"]
+NO_SCORES = dict.fromkeys([*SCORES, "eval_sampled_return_mean"]) | {"eval_episodes": 0}
 
 
-def play(agent: Agent, envs: Envs) -> None:
-    """One step with the most likely actions."""
-    networks = agent.networks
-    policy, _ = networks(torch.as_tensor(envs.obs).to(networks.value_norm.mean.device))
-    action = networks.actions.for_env(policy.most_likely())
-    envs.send(action if envs.xp is torch else action.cpu().numpy())
-    envs.recv()
-
-
-def play_episodes(agent: Agent, envs: Envs, episodes: int) -> Iterator[list[list[float]]]:
-    """For each step, yields [return, length, success] of the episodes that it ended.
-
-    Each environment's share of them is fixed: taking the first to end would favour short ones.
-    """
-    tally = envs.tally
-    left = [len(range(i, episodes, len(envs.obs))) for i in range(len(envs.obs))]
-    while any(left):
-        play(agent, envs)
-        ended = envs.xp.where(tally.over | (tally.lengths == EVAL_STEP_LIMIT))[0].tolist()
-        ended = [i for i in ended if left[i]]
-        for i in ended:
-            left[i] = left[i] - 1 if tally.over[i] else 0  # one that never ends can play no more
-        columns = tally.returns, tally.lengths, tally.succeeded
-        yield [[float(x[i]) for x in columns] for i in ended]
-
-
+@torch_threads(1)
 def evaluate(
-    agent: Agent, make_envs: MakeEnvs, episodes: int, args: Args, stop: Callable[[], object] = bool
+    agent: Agent, args: Settings, make_envs: MakeEnvs | None, episodes: int, sample: bool = False
 ) -> dict[str, Any]:
-    """Score the most likely actions on fresh environments. Returns {} once `stop()` is true."""
+    """Score the most likely actions, or sampled ones, on fresh environments: the same each time."""
     played: list[list[float]] = []
     while missing := episodes - len(played):
-        with seeded(args.seed, 0, len(played)) as seed, torch_threads(1), ExitStack() as cleanup:
+        with seeded(args.seed, EVALUATION, len(played)) as seed, ExitStack() as cleanup:
             try:
-                env = make_envs(min(missing, args.num_envs or 1), seed)
-                cleanup.callback(close_quietly, env)
-                envs = Envs(env, seed)
+                opened = open_envs(args, make_envs, min(missing, args.num_envs), seed, agent.task)
+                envs = cleanup.enter_context(opened)
             except Exception as error:
                 fix = "train with --eval-episodes 0, and --evaluate afterwards"
                 raise RunError(f"no environment for evaluation ({gist(error)}): {fix}") from error
-            for ended in play_episodes(agent, envs, missing):
+            for ended in play(agent.networks, envs, missing, sample):
                 played += ended
-                if stop():
-                    return {}
     returns, lengths, successes = np.transpose(played)
-    if not np.isfinite(returns).all():
-        raise RunError("an evaluation got NaN or infinity from the environment: check it")
     success = float(successes.mean()) if envs.tally.knows_success else None
     scores = float(returns.mean()), float(returns.std()), float(lengths.mean()), success
     return dict(zip(SCORES, scores, strict=True)) | {"eval_episodes": episodes}
 
 
-def film(agent: Agent, args: Args, make_envs: MakeEnvs | None, steps: int = VIDEO_STEPS) -> bytes:
+@torch.no_grad()
+def play(networks: ActorCritic, envs: Envs, episodes: int, sample: bool = False) -> Iterator[Any]:
+    """For each step, yields [return, length, success] of the episodes that it ended.
+
+    Each environment's share of them is fixed: taking the first to end would favour short ones.
+    """
+    tally = envs.tally
+    limit = max(EVAL_STEP_LIMIT, time_limit(envs.env))
+    left = [len(range(i, episodes, len(envs.obs))) for i in range(len(envs.obs))]
+    while any(left):
+        sound = envs.xp.isfinite(envs.obs).all(1) | envs.resetting
+        policy, _ = networks(torch.as_tensor(envs.obs, device=networks.value_norm.mean.device))
+        action = networks.actions.for_env(policy.sample() if sample else policy.most_likely())
+        envs.send(action.to(envs.obs.device) if envs.xp is torch else action.cpu().numpy())
+        envs.recv()
+        if not (sound & envs.xp.isfinite(tally.returns)).all():
+            raise RunError("an evaluation got NaN or infinity from the environment: check it")
+        ended = envs.xp.where(tally.over | (tally.lengths == limit))[0].tolist()
+        ended = [i for i in ended if left[i]]
+        for i in ended:
+            left[i] = left[i] - 1 if tally.over[i] else 0  # one that never ends can play no more
+        columns = tally.recent.pop()[1:4]
+        yield [[float(x[i]) for x in columns] for i in ended]
+
+
+def film(agent: Agent, args: Settings, make_envs: MakeEnvs | None, steps: int = 1000) -> bytes:
     """A GIF of every other step of one episode. Your own `make_envs` chooses its render mode."""
-    make_envs = make_envs or partial(build_envs, args, render_mode="rgb_array")
+    build = make_envs or partial(build_envs, args, render_mode="rgb_array")
     frames = []
-    with seeded(args.seed, 0) as seed, closing(make_envs(1, seed)) as env:
-        envs = Envs(env, seed)
-        while envs.steps < steps and not envs.tally.over[0]:
+    with seeded(args.seed, EVALUATION) as seed, open_envs(args, build, 1, seed, agent.task) as envs:
+        for _ in islice(play(agent.networks, envs, 1), 0, steps, 2):
             try:
-                if envs.steps % 2 == 0:
-                    frames.append(Image.fromarray(envs.env.render()[0]))
+                frames.append(Image.fromarray(envs.env.render()[0]))
             except Exception as error:  # every environment has its own way to say so
                 fix = 'give it render_mode="rgb_array", or drop --capture-video'
                 raise RunError(f"the environment does not render ({gist(error)}): {fix}") from error
-            play(agent, envs)
     video = io.BytesIO()
     frames[0].save(video, "GIF", save_all=True, append_images=frames[1:], duration=40, loop=0)
     return video.getvalue()
 
 
-# ---- 13. Checkpoints -----------------------------------------------------------------------------
+# ---- Checkpoints and the run's folder ------------------------------------------------------------
 
-FORMAT = 2  # of checkpoint.pt
+FORMAT = 3  # of checkpoint.pt
 CHECKPOINT_SECONDS = 180
 Checkpoint: TypeAlias = dict[str, Any]
 # What it takes to read NumPy's numbers, which format 1 may hold.
 NUMPY: list[Any] = [np.int64(0).__reduce__()[0], np.dtype, *(type(np.dtype(c)) for c in "bhilqefd")]
 
 
-@contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
+def load_agent(run_dir: str | os.PathLike[str]) -> Agent:
+    """The agent saved in a run's folder, or in a checkpoint, on the CPU. Builds no environment."""
+    return restore_agent(read_checkpoint(run_dir)).eval().requires_grad_(False)
+
+
+def restore_agent(saved: Checkpoint, add_missing: bool = False) -> Agent:
+    """With `add_missing`, a weight that was not saved keeps its fresh, random values."""
+    with torch.random.fork_rng(devices=[]):
+        agent = Agent(Task(**saved["task"]), saved["args"]["hidden_sizes"])
     try:
-        yield
-    except OSError as error:
-        fix = "free some space or choose another --run-dir"
-        raise RunError(f"cannot write to {folder} ({error.strerror}): {fix}") from error
+        agent.load_state_dict((agent.state_dict() if add_missing else {}) | saved["agent"])
+    except RuntimeError as error:
+        raise RunError("the saved network differs: use the code that trained it") from error
+    return agent
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Whatever happens, `path` holds either all that it held before or all of `data`."""
-    draft = path.with_suffix(".partial")
-    with writing_to(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+@torch.no_grad()
+def fingerprint(saved: Checkpoint) -> Tensor:
+    """What the saved weights make of some fixed rows. It tells networks of equal shapes apart."""
+    agent = restore_agent(saved, add_missing=True).eval()
+    rows = torch.arange(8 * agent.task.obs_size).view(8, -1) * 37 % 101
+    policy, value = agent.networks(rows.to(agent.task.obs_dtype))
+    return torch.stack([value, policy.log_prob(torch.zeros_like(policy.most_likely()))])
 
 
-def save(checkpoint: Checkpoint, folder: Path) -> None:
-    data = io.BytesIO()
-    torch.save(checkpoint, data)
-    write_atomically(folder / "checkpoint.pt", data.getvalue())
-
-
-def state_of(agent: Agent, optimizer: Optimizer) -> Checkpoint:
-    """Copies on the CPU, which later steps leave alone."""
-    states = {"agent": agent.state_dict(), "optimizer": optimizer.state_dict()}
-    return tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), states)
-
-
-def folder_of(path: str | os.PathLike[str]) -> Path:
-    path = Path(path).expanduser()
-    return path.parent if path.name == "checkpoint.pt" else path
-
-
-def read_checkpoint(folder: str | os.PathLike[str]) -> Checkpoint:
-    path = folder_of(folder) / "checkpoint.pt"
-    if not path.is_file():
+def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
+    """The one door for checkpoints: any format comes back as the newest."""
+    path = Path(source).expanduser()
+    path = path if os.path.isfile(path) or path.suffix == ".pt" else path / "checkpoint.pt"
+    if not os.path.isfile(path):
         raise RunError(f"there is no {path}: name the folder of an earlier run")
     try:
         with zipfile.ZipFile(path) as archive, torch.serialization.safe_globals(NUMPY):
@@ -1549,107 +2121,157 @@ def read_checkpoint(folder: str | os.PathLike[str]) -> Checkpoint:
         raise RunError(f"{path} has the newer format {saved['format']}: update {SCRIPT}.py")
     if script != SCRIPT:
         raise RunError(f"{path} was saved by {script}.py: open it with that script")
-    return from_format_1(saved) if saved["format"] == 1 else saved
+    if saved["format"] < FORMAT:
+        return from_format_2(from_format_1(saved) if saved["format"] == 1 else saved)
+    if not torch.allclose(fingerprint(saved), saved["fingerprint"], rtol=1e-3, atol=1e-3):
+        raise RunError("the saved network differs: use the code that trained it")
+    return saved
 
 
 def from_format_1(saved: Checkpoint) -> Checkpoint:
-    """That format trained with Adam, and held NumPy's numbers as they were, or as text."""
-    args = saved["args"] | {"optimizer": "adam", "level_values": False}
-    args["fence_coef"] = 0.0
+    """That format trained with plain Adam, and held NumPy's numbers as they were, or as text."""
+    plain_ppo = {"optimizer": "adam", "level_values": False, "fence_coef": 0.0}
+    args = saved["args"] | {name: x for name, x in plain_ppo.items() if hasattr(Args, name)}
     for name in args.keys() - {"env_id", "env_kwargs", "exp_name", "run_dir"}:
-        args[name] = tree_map_only(str, meant, args[name])
+        args[name] = plain(tree_map_only(str, parse_value, args[name]), name)
     agent = {re.sub("^value_norm", "networks.value_norm", k): x for k, x in saved["agent"].items()}
     counts = {"global_step": int(saved["global_step"]), "gain": float(saved["gain"])}
-    return saved | counts | {"format": 2, "args": args, "agent": agent}
+    return saved | counts | {"args": args, "agent": agent}
 
 
-def restore_agent(saved: Checkpoint) -> Agent:
-    with torch.random.fork_rng(devices=[]):
-        agent = Agent(Task(**saved["task"]), saved["args"]["hidden_sizes"])
+def from_format_2(saved: Checkpoint) -> Checkpoint:
+    """That format also held settings that had no effect, and did not say which were derived."""
+    args = dict(saved["args"])
+    args["hidden_sizes"] = (512,) if saved["task"]["image"] else tuple(args["hidden_sizes"])
+    ignored = args["env_kwargs"] if saved["own_envs"] else ["seed"] * (":" not in args["env_id"])
+    args["env_kwargs"] = {key: x for key, x in args["env_kwargs"].items() if key not in ignored}
+    derived = ["update_epochs", "gae_lambda"] if args["algorithm"] == "actor_critic" else []
+    return saved | {"format": FORMAT, "args": args, "derived": derived}
+
+
+def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
+    data = io.BytesIO()
+    torch.save(checkpoint | {"fingerprint": fingerprint(checkpoint)}, data)
+    write_atomically(folder / "checkpoint.pt", data.getvalue())
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Whatever happens, `path` holds either all that it held before or all of `data`."""
+    draft = path.with_suffix(".partial")
+    with writing_to(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
     try:
-        agent.load_state_dict(saved["agent"])
-    except RuntimeError as error:
-        raise RunError("the saved network differs: use the code that trained it") from error
-    return agent
+        yield
+    except OSError as error:
+        fix = "free some space or choose another --run-dir"
+        raise RunError(f"cannot write to {folder} ({error.strerror}): {fix}") from error
 
 
-def load_agent(run_dir: str | os.PathLike[str]) -> Agent:
-    """The agent saved in a run's folder, on the CPU. Builds no environment."""
-    return restore_agent(read_checkpoint(run_dir)).eval()
+def choose_folder(args: Args, env_id: str, saved: Checkpoint) -> str:
+    """The run's folder, which must not hold the work of another run."""
+    source = args.evaluate or args.resume
+    home = Path(source).expanduser() if source else None
+    if home and home.is_file():  # a checkpoint under another name has no folder of its own
+        home = home.parent if home.name == "checkpoint.pt" else None
+    name = f"{env_id}__{args.exp_name or SCRIPT}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+    name = re.sub("[/:]" if os.name == "nt" else "/", "-", name)
+    folder = Path(args.run_dir or home or f"runs/{name}").expanduser()
+    at_home = home and os.path.realpath(folder) == os.path.realpath(home)
+    work = ["checkpoint.pt", "best/checkpoint.pt", "summary.json"]
+    if not (args.evaluate or at_home) and any(os.path.exists(folder / x) for x in work):
+        raise RunError(f"{folder} already holds a run: --resume it, or use another --run-dir")
+    if at_home and "best_return" in saved and not args.evaluate:
+        raise RunError(f"{folder} keeps a run's best policy: resume it into a new --run-dir")
+    return str(folder)
 
 
-def claim(folder: Path, step: int, cleanup: ExitStack) -> None:
-    """Become the one owner of the folder, which must still be at this step if it holds a run."""
+def claim(folder: Path, step: int, cleanup: ExitStack) -> int:
+    """Become the folder's one owner. Returns the step saved there, which must be this one or 0."""
     lock = filelock.FileLock(folder / ".lock", timeout=0)
     with writing_to(folder), suppress(filelock.Timeout):
         folder.mkdir(parents=True, exist_ok=True)
         cleanup.enter_context(lock)
-    saved = (folder / "checkpoint.pt").exists()
-    if not lock.is_locked or (saved and read_checkpoint(folder)["global_step"] != step):
+    saved = read_checkpoint(folder)["global_step"] if (folder / "checkpoint.pt").exists() else 0
+    if not lock.is_locked or saved not in (0, step):
         raise RunError(f"another run is using {folder}: stop it, or choose another --run-dir")
+    return saved
 
 
-# ---- 14. Logs ------------------------------------------------------------------------------------
+# ---- Logs ----------------------------------------------------------------------------------------
 
 
 class Report:
     """TensorBoard, and a progress bar or, off a terminal, plain lines. Rank 0 alone speaks."""
 
-    def __init__(self, args: Args, step: int, cleanup: ExitStack) -> None:
-        self.folder = Path(str(args.run_dir))
+    def __init__(self, args: Settings, step: int, cleanup: ExitStack) -> None:
+        self.args = args
+        self.folder = Path(args.run_dir)
         self.speaks = ranks()[0] == 0
         layout = "{percentage:3.0f}%|{bar}| {remaining} left, {desc}"
         quiet = not (self.speaks and sys.stderr.isatty())
         self.bar = tqdm(total=args.total_timesteps, initial=step, disable=quiet, bar_format=layout)
         cleanup.callback(self.bar.close)
-        self.tags: set[str] = set()  # that have been logged
-        self.shown = -math.inf  # when the last status was
-        self.sums: Counter[str] = Counter()  # of the episodes that have ended since then
+        self.tags = ["charts/episodic_return", "charts/episodic_length", "charts/success_rate"]
+        self.tags += [f"info/{key}" for key in args.log_info]
+        self.episodes = torch.zeros(2, len(self.tags), dtype=torch.float64)  # not yet logged
+        self.latest: dict[str, float] = {}  # of each tag, but a return only until it is shown
+        self.shown_at = -math.inf
         if self.speaks:
             with writing_to(self.folder):  # purging hides what a killed run logged after its save
                 self.writer = SummaryWriter(str(self.folder), purge_step=step + 1)
                 cleanup.callback(writing_to(self.folder)(self.writer.close))
-                rows = "".join(f"\n|{k}|{x}|" for k, x in dataclasses.asdict(args).items())
-                self.writer.add_text("hyperparameters", f"|argument|value|\n|-|-|{rows}", step)
+                # Indented text is code to Markdown, so that a user's | or * stays as it is.
+                text = "".join(f"    {name} = {x!r}\n" for name, x in asdict(args).items())
+                self.writer.add_text("hyperparameters", text, step)
 
-    def say(self, line: str) -> None:
-        if self.speaks:
-            tqdm.write(line)
-            sys.stdout.flush()
+    def iteration(self, iteration: Iteration, pools: list[Envs], began: float) -> dict[str, float]:
+        """Log and show an iteration that began at this time, and return all of its scalars."""
+        scalars = iteration.scalars | self.episode_means(pools)
+        batch = self.args.num_envs * self.args.num_steps
+        now = time.perf_counter()
+        scalars["charts/reward_per_step"] -= sum(gather(sum(x.bootstrapped for x in pools))) / batch
+        scalars["charts/SPS"] = batch / (now - began)
+        scalars["time/env"] = sum(envs.waited for envs in pools)
+        scalars["time/policy"] = pools[-1].received_at - began - scalars["time/env"]
+        scalars["time/update"] = now - pools[-1].received_at
+        for envs in pools:
+            envs.waited = envs.bootstrapped = 0
+        with shared_errors():
+            self.write(iteration.step, scalars, iteration.ratio)
+        self.bar.update(iteration.step - self.bar.n)
+        if now - self.shown_at > (10 if self.bar.disable else 1):
+            self.status(f"step {iteration.step:,}, " * self.bar.disable + self.progress())
+            self.shown_at = now
+        return scalars
 
-    def status(self, text: str) -> None:
-        (self.say if self.bar.disable else self.bar.set_description_str)(text)
+    def episode_means(self, pools: list[Envs]) -> dict[str, float]:
+        """Means over all ranks, once there is an episode for every eighth environment."""
+        released = torch.stack([envs.tally.release() for envs in pools]).sum(0)
+        released[1, 2] *= any(envs.tally.knows_success for envs in pools)
+        self.episodes += sum(gather(released))
+        sums, counts = self.episodes.tolist()
+        if counts[0] < self.args.num_envs / 8:
+            return {}
+        self.episodes.zero_()
+        return {tag: x / n for tag, x, n in zip(self.tags, sums, counts, strict=True) if n}
 
-    def write(self, step: int, scalars: dict[str, float], ratio: Tensor | None = None) -> None:
-        if not self.speaks:
-            return
-        self.tags.update(scalars)
-        values = [Summary.Value(tag=tag, simple_value=x) for tag, x in scalars.items()]
-        if ratio is not None and len(ratio := ratio[ratio.isfinite()]):
-            values += histogram("losses/ratio", ratio.double(), bins="sturges").value
-        assert self.writer.file_writer
-        with writing_to(self.folder):  # as one event, since each costs a checksum in Python
-            self.writer.file_writer.add_summary(Summary(value=values), step)
-
-    def progress(self, step: int, scalars: dict[str, float], episodes: float) -> None:
-        """Show the mean of all the episodes that ended since it last did, and no older one."""
-        tags = {"return": "charts/episodic_return", "success": "charts/success_rate"}
-        self.sums.update({k: scalars[tag] * episodes for k, tag in tags.items() if tag in scalars})
-        self.sums["episodes"] += int(episodes)
-        self.bar.update(step - self.bar.n)
-        if time.perf_counter() - self.shown < (10 if self.bar.disable else 1):
-            return
-        count = self.sums.pop("episodes")
-        means = [f"{name} {total / count:.4g}" for name, total in self.sums.items()]
-        pay = f"reward/step {scalars['charts/reward_per_step']:.3g}"
-        speed = f"{tqdm.format_sizeof(scalars['charts/SPS'])} steps/s"
-        if self.bar.disable:
-            ended = [f"{count:,} episodes ended", *means] if count else ["no episode ended"]
-            self.say(", ".join([f"step {step:,}", speed, *ended, pay]))
-        else:
-            self.status(", ".join([speed, *(means or [pay])]))
-        self.sums.clear()
-        self.shown = time.perf_counter()
+    def progress(self) -> str:
+        """The speed and a new training return, or else the latest evaluation and the reward."""
+        names = {"eval/episodic_return": "evaluation", "charts/reward_per_step": "reward/step"}
+        if "charts/episodic_return" in self.latest:
+            names = {"charts/episodic_return": "return", "charts/success_rate": "success"}
+        words = [f"{names[tag]} {self.latest[tag]:.4g}" for tag in names if tag in self.latest]
+        self.latest.pop("charts/episodic_return", None)
+        return ", ".join([f"{tqdm.format_sizeof(self.latest['charts/SPS'])} steps/s", *words])
 
     def evaluation(self, step: int, scores: dict[str, Any]) -> dict[str, float]:
         """Print and log an evaluation, if there was one, and return its scalars."""
@@ -1660,539 +2282,41 @@ class Report:
         if scores["eval_success_rate"] is not None:
             scalars["eval/success_rate"] = scores["eval_success_rate"]
             line += f", success {scores['eval_success_rate']:.0%}"
-        self.say(f"evaluation at step {step:,}: {line} over {scores['eval_episodes']} episodes")
+        line += f" over {scores['eval_episodes']} episodes"
+        if "eval_sampled_return_mean" in scores:
+            line += f"; {scores['eval_sampled_return_mean']:.5g} with sampled actions"
+        self.say(f"evaluation at step {step:,}: {line}")
         self.write(step, scalars)
         return scalars
 
-
-def drain_tallies(pools: list[Envs], args: Args) -> tuple[dict[str, float], float]:
-    """The means over the episodes that ended since the last call, on all ranks, and their count."""
-    tags = ["charts/episodic_return", "charts/episodic_length", "charts/success_rate"]
-    tags += [f"info/{key}" for key in args.log_info]
-    table = np.zeros((len(tags), 2))
-    for tally in (pool.tally for pool in pools):
-        table += [[float(tally.sums.pop(tag, 0)), float(tally.counts.pop(tag, 0))] for tag in tags]
-    knows = any(pool.tally.knows_success for pool in pools)
-    knows_success, *summed = sum_of_all([knows, *table.ravel()], args)
-    pairs = zip(tags, summed[::2], summed[1::2], strict=True)
-    means = {tag: total / count for tag, total, count in pairs if count}
-    if not knows_success:
-        means.pop("charts/success_rate", None)
-    return means, summed[1]
-
-
-def sum_of_all(numbers: list[float], args: Args) -> list[float]:
-    device = pick_device(args) if dist.is_initialized() else "cpu"
-    return sum_over_processes(torch.tensor(numbers, dtype=torch.float64, device=device)).tolist()
-
-
-def check_finite(iteration: Iteration, state: Checkpoint) -> None:
-    tensors = [x.isnan().any() for x in state["agent"].values()]  # bounds may be infinite
-    if not math.isfinite(sum(iteration.scalars.values())) or any(tensors):
-        rollout = iteration.rollout
-        inputs = [rollout.obs, rollout.reward, rollout.advantage]
-        sound = all(x[rollout.valid].isfinite().all() for x in inputs)
-        cause = "the loss: lower --learning-rate" if sound else "the environment: check it"
-        raise RunError(f"step {iteration.step}: NaN or infinity from {cause}. This was not saved")
-
-
-# ---- 15. Set-up: checking the arguments and choosing the rest ------------------------------------
-
-
-class Defaults(NamedTuple):
-    """What the arguments left at None become. Sizes count steps of one environment."""
-
-    num_envs: int
-    batch: int
-    minibatch: int
-    learning_rate: float
-    adaptive_kl: float
-
-
-VECTOR_DEFAULTS = Defaults(1024, 16384, 1024, learning_rate=1e-3, adaptive_kl=0.03)
-IMAGE_DEFAULTS = Defaults(64, 2048, 256, learning_rate=5e-4, adaptive_kl=0.02)
-
-# What a value must be, and the arguments that this holds for. In a tuple it holds for each entry.
-SIZES = "num_envs num_steps num_minibatches update_epochs hidden_sizes"
-COEFFICIENTS = "learning_rate adaptive_kl clip_coef ent_coef vf_coef"
-COEFFICIENTS += " fence_coef"
-SWITCHES = " ".join(field.name for field in dataclasses.fields(Args) if field.type == "bool")
-ALGORITHMS = "actor_critic", "importance_sampling", "ppo"
-RULES: dict[str, tuple[Callable[[Any], object], str]] = {
-    "a whole number from 1": (lambda x: isinstance(x, int) and x >= 1, SIZES),
-    "a whole number from 0": (lambda x: isinstance(x, int) and x >= 0, "seed eval_episodes"),
-    "above 0": (lambda x: 0 < x < math.inf, "total_timesteps max_grad_norm target_kl eval_every"),
-    "0 or more": (lambda x: 0 <= x < math.inf, COEFFICIENTS),
-    "from 0 to 1": (lambda x: 0 <= x <= 1, "gamma gae_lambda"),
-    "True or False": (lambda x: x in (True, False), SWITCHES),
-    "a name": (lambda x: isinstance(x, str) and x, "env_id log_info resume init_from evaluate"),
-    "actor_critic, importance_sampling or ppo": (lambda x: x in ALGORITHMS, "algorithm"),
-    "adam or muon": (lambda x: x in ("adam", "muon"), "optimizer"),
-}
-
-
-def plain(value: Any, flag: str) -> Any:
-    """The value in Python's own types, which a checkpoint gives back exactly."""
-    if isinstance(value, np.generic | Tensor) and value.ndim == 0:
-        return value.item()
-    if isinstance(value, dict):
-        return {plain(key, flag): plain(x, flag) for key, x in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(plain(x, flag) for x in value)
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    fix = "give numbers, text and lists, or build the environments in make_envs"
-    raise RunError(f"{flag} holds a {type(value).__name__}, which cannot be saved: {fix}")
-
-
-def checked(args: Args) -> Args:
-    """The one boundary that settings cross: a copy with plain values, or a refusal."""
-    args = copy.copy(args)
-    rules = {name: (rule, test) for rule, (test, names) in RULES.items() for name in names.split()}
-    for field in dataclasses.fields(args):
-        flag = f"--{field.name.replace('_', '-')}"
-        value = getattr(args, field.name)
-        many = isinstance(field.default, tuple)
-        value = plain(tuple(np.ravel(value)) if many else value, flag)
-        setattr(args, field.name, value)
-        if field.name in rules and not (value is None and field.default is None):
-            rule, test = rules[field.name]
-            entries = value if many and (value or not field.default) else [value]
-            with suppress(TypeError):  # text, where a number should be
-                if all(map(test, entries)):
-                    continue
-            raise RunError(f"{flag} is {value!r}: it must be {rule}")
-    if args.init_from and (args.resume or args.evaluate):
-        raise RunError("--init-from starts a new run: drop it, or drop --resume and --evaluate")
-    return args
-
-
-def chosen(args: Args) -> dict[str, Any]:
-    """The arguments that the user named, or changed afterwards."""
-    default = vars(Args())
-    named = vars(args)["_named"]
-    return {k: x for k, x in dataclasses.asdict(args).items() if k in named or x != default.get(k)}
-
-
-def with_saved(args: Args, saved: Checkpoint) -> Args:
-    """The saved arguments, overridden by those chosen now."""
-    changed = chosen(args)
-    kept = dict(saved["args"])
-    if args.init_from:
-        kept = {name: kept[name] for name in ["env_id", "env_kwargs", "hidden_sizes"]}
-    if unknown := ", ".join(kept.keys() - vars(args).keys()):
-        raise RunError(f"the checkpoint also has {unknown}: open it with the script that saved it")
-    # Forget what set-up derived from an argument that now changes.
-    if "learning_rate" in changed:
-        kept.pop("adaptive_kl", None)
-    if kept.get("algorithm") == "actor_critic":
-        del kept["update_epochs"], kept["gae_lambda"]
-    if not args.init_from or changed.get("env_id", kept["env_id"]) == kept["env_id"]:
-        changed["env_kwargs"] = kept["env_kwargs"] | args.env_kwargs
-    else:
-        del kept["env_kwargs"]  # they were meant for another environment
-    merged = checked(type(args)(**kept | changed))
-    if list(merged.hidden_sizes) != list(saved["args"]["hidden_sizes"]):
-        raise RunError("a saved network cannot change its shape: drop --hidden-sizes")
-    if args.evaluate and "eval_episodes" not in changed:
-        merged.eval_episodes = merged.eval_episodes or args.eval_episodes
-    return merged
-
-
-def probe(args: Args, make_envs: MakeEnvs | None) -> Task:
-    """Build one environment, to read its spaces."""
-    with seeded(0), closing(env_factory(args, make_envs)(1, 0)) as env:
-        envs = Envs(env, 0)
-        if "Normalize" in f"{env} {getattr(env.unwrapped, 'envs', '')}":
-            cause = "the agent normalises by itself, and a wrapper's statistics are not saved"
-            warnings.warn(f"{cause}: remove the Normalize wrapper", stacklevel=1)
-        if isinstance(env, Pools) and (unknown := set(args.log_info) - envs.info.keys()):
-            raise RunError(f"info has no {unknown}: choose --log-info from {', '.join(envs.info)}")
-    return envs.task
-
-
-def choose_the_rest(args: Args, task: Task, family: str, done: int) -> None:
-    """Give a value to every argument that needs one. No value depends on the machine."""
-    defaults = IMAGE_DEFAULTS if task.image else VECTOR_DEFAULTS
-    args.num_envs = args.num_envs or min(defaults.num_envs, LARGE_FAMILIES.get(family, 2**30))
-    args.num_steps = args.num_steps or max(8, defaults.batch // args.num_envs)
-    batch = args.num_envs * args.num_steps
-    # Past 32, minibatches grow instead: hundreds of steps on one batch can undo a learnt policy.
-    args.num_minibatches = args.num_minibatches or min(math.ceil(batch / defaults.minibatch), 32)
-    if args.num_minibatches > batch:
-        raise RunError(f"a batch has {batch} samples: --num-minibatches must be at most that")
-    if args.num_envs < ranks()[1]:
-        raise RunError(f"each of {ranks()[1]} processes needs an environment: raise --num-envs")
-    args.total_timesteps = done + max(0, math.ceil((args.total_timesteps - done) / batch)) * batch
-    if task.image and args.optimizer == "adam":  # the usual PPO for Atari, on a fixed schedule
-        defaults = defaults._replace(adaptive_kl=0.0)
-    elif task.image and "update_epochs" not in chosen(args):
-        args.update_epochs = 2  # on so large a network Muon's step is slow, but worth more
-    if args.adaptive_kl is None:  # a rate that the user chose is not steered unless they ask
-        args.adaptive_kl = defaults.adaptive_kl if args.learning_rate is None else 0.0
-    if args.learning_rate is None:
-        args.learning_rate = defaults.learning_rate
-    if task.image and "gamma" not in chosen(args):
-        args.gamma = 0.99
-    if task.image and "level_values" not in chosen(args):
-        args.level_values = False
-    if "low" in task.actions and not task.image and "ent_coef" not in chosen(args):
-        # Entropy is a sum over an action's parts, so this pays the same for their mean in any task.
-        args.ent_coef = 0.06 / task.actions["low"].numel()
-    if "fence_coef" not in chosen(args):  # an unbounded action may need any mean and any σ
-        args.fence_coef *= not task.image and bool(Actions(**task.actions).bounded.all())
-    if args.algorithm == "actor_critic":  # each sample is used once, and A is the one-step δ
-        args.update_epochs = 1
-        args.gae_lambda = 0.0
-    name = f"{args.env_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
-    name = re.sub("[/:]" if os.name == "nt" else "/", "-", name)
-    args.run_dir = args.run_dir or str(Path("runs", name))
-
-
-def check_memory(args: Args, task: Task, own_envs: bool) -> None:
-    """Refuse sizes that cannot fit. What an environment takes is measured by building eight."""
-    assert args.num_envs and args.num_steps
-    env_bytes = 0.0
-    if not own_envs and args.num_envs > 64:
-        libc("malloc_trim", 0)  # so that what they take is newly resident
-        before = psutil.Process().memory_info().rss
-        with closing(build_envs(args, 8, 0)):
-            env_bytes = max(0, psutil.Process().memory_info().rss - before) / 8
-    device = pick_device(args)
-    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
-    # Two networks of float32, with about eight copies for the gradient, the optimiser and saving.
-    if 64 * sum(a * b for a, b in pairwise([task.obs_size, *args.hidden_sizes])) > room:
-        raise RunError("the networks do not fit in memory: lower --hidden-sizes")
-    row = 2 * task.obs_size * task.obs_dtype.itemsize + 128  # as much again to work in
-    share = (env_bytes / free_memory() + (args.num_steps + 1) * row / room) / ranks()[1]
-    if args.num_envs * share > 0.85:
-        fits = int(0.6 / share)  # with room to spare, so that it still fits next time
-        fix = f"--num-envs {fits} fits" if fits else "lower --num-steps"
-        raise RunError(f"the environments and their rollout do not fit in memory: {fix}")
-
-
-def prepare(args: Args, make_envs: MakeEnvs | None) -> tuple[Args, Checkpoint]:
-    """Check everything, and return the arguments to use and the checkpoint to start from."""
-    source = args.evaluate or args.resume or args.init_from
-    saved = read_checkpoint(source) if source else {}
-    if saved.get("own_envs") and not (make_envs or (args.init_from and "env_id" in chosen(args))):
-        raise RunError(f"{source} ran on its own environments: call train with make_envs")
-    folder = args.run_dir or (None if args.init_from else source)
-    if saved:
-        args = with_saved(args, saved)
-    elif make_envs and "env_id" not in chosen(args):
-        args.env_id = "custom"
-    args.run_dir = str(folder_of(folder)) if folder else None
-    if folder and (folder_of(folder) / "checkpoint.pt").exists() and not args.evaluate:
-        if not (args.resume and folder_of(folder).samefile(folder_of(args.resume))):
-            raise RunError(f"{folder} already holds a run: --resume it, or use another --run-dir")
-        if "best_return" in saved:
-            raise RunError(f"{folder} keeps a run's best policy: resume it into a new --run-dir")
-    cxx = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
-    if args.compile and not args.evaluate and not shutil.which(cxx):
-        raise RunError(f"torch.compile needs a C++ compiler: install {cxx}, or pass --no-compile")
-
-    task = probe(args, make_envs)
-    if saved and spaces_of(task) != spaces_of(Task(**saved["task"])):
-        raise RunError(f"{source} has other observations or actions: keep its environment")
-    task = Task(**saved["task"]) if saved else task  # the network stays as it was made
-    if not args.evaluate:
-        family = "" if make_envs or ":" in args.env_id else family_of(args.env_id)[-1]
-        choose_the_rest(args, task, family, saved["global_step"] if args.resume else 0)
-        check_memory(args, task, bool(make_envs))
-    start = saved if args.resume or args.evaluate else first_checkpoint(args, task, saved)
-    settings = dataclasses.asdict(args) | dict.fromkeys(["resume", "init_from", "evaluate"])
-    start |= {"args": settings, "own_envs": bool(make_envs)}
-    start.pop("best_return", None)
-    if args.capture_video:  # find out now, not after training
-        film(restore_agent(start), args, make_envs, steps=1)
-    return args, start
-
-
-def spaces_of(task: Task) -> object:
-    return task.fields, task.obs_size, tree_map_only(Tensor, Tensor.tolist, task.actions)
-
-
-def first_checkpoint(args: Args, task: Task, origin: Checkpoint) -> Checkpoint:
-    with seeded(args.seed, 2):
-        agent = restore_agent(origin) if origin else Agent(task, args.hidden_sizes)
-    about = {"format": FORMAT, "script": SCRIPT, "task": task._asdict()}
-    state = state_of(agent, Optimizer(agent.networks, muon=False))
-    return about | state | {"global_step": 0, "gain": 1.0}
-
-
-def prepare_together(args: Args, make_envs: MakeEnvs | None) -> tuple[Args, Checkpoint]:
-    """Rank 0 decides, and all start from its checkpoint or raise its error."""
-    # torchrun counts a restart only on the machine where a rank died.
-    (restarts,) = sum_of_all([int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))], args)
-    if restarts and args.run_dir and (folder_of(args.run_dir) / "checkpoint.pt").exists():
-        args = dataclasses.replace(args, resume=args.run_dir, init_from=None)
-    with shared_errors():
-        plan: list[Any] = [prepare(args, make_envs) if ranks()[0] == 0 else None]
-    if dist.is_initialized():
-        dist.broadcast_object_list(plan)
-    return plan[0]
-
-
-# ---- 16. The run ---------------------------------------------------------------------------------
-
-
-class Stop:
-    """Turns Ctrl-C, SIGTERM and SIGHUP into a request, which the loop meets between iterations."""
-
-    signal = 0
-
-    def listen(self, cleanup: ExitStack) -> None:
-        names = ["SIGINT", "SIGTERM", "SIGHUP"]
-        for number in (getattr(signal, name) for name in names if hasattr(signal, name)):
-            with suppress(ValueError):  # only the main thread may
-                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
-
-    def on_signal(self, number: int, frame: object) -> None:
-        if self.signal == number == signal.SIGINT and not dist.is_initialized():
-            raise KeyboardInterrupt  # the second Ctrl-C does not wait
-        self.signal = number
-        with suppress(OSError):  # the terminal may be gone
-            os.write(2, b"\nstopping: saving after this iteration\n")
-
-
-class Keeper:
-    """Holds the last whole iteration, which rank 0 saves and evaluates."""
-
-    def __init__(self, args: Args, start: Checkpoint, make_envs: MakeEnvs | None) -> None:
-        self.args = args
-        self.latest = start
-        self.make_envs = env_factory(args, make_envs)
-        self.folder = Path(str(args.run_dir))
-        self.saved_step = start["global_step"] if (self.folder / "checkpoint.pt").exists() else 0
-        self.saved_at = self.best = -math.inf
-        if self.saved_step and (self.folder / "best" / "checkpoint.pt").exists():
-            self.best = read_checkpoint(self.folder / "best")["best_return"]
-
-    def save(self) -> None:
-        if ranks()[0] == 0 and self.latest["global_step"] > self.saved_step:
-            save(self.latest, self.folder)
-        self.saved_step = self.latest["global_step"]
-        self.saved_at = time.perf_counter()
-
-    def evaluate(self, episodes: int, stop: Stop) -> dict[str, Any]:
-        if ranks()[0] > 0 or not episodes or stop.signal:
-            return {}
-        agent = agent_to_play(self.latest, self.args)
-        scores = evaluate(agent, self.make_envs, episodes, self.args, lambda: stop.signal)
-        if scores and scores["eval_return_mean"] >= self.best:
-            self.best = scores["eval_return_mean"]
-            save(self.latest | {"best_return": self.best}, self.folder / "best")
-        return scores
-
-
-def agent_to_play(saved: Checkpoint, args: Args) -> Agent:
-    """Small networks act sooner on the CPU than a GPU could be asked."""
-    agent = restore_agent(saved)
-    return agent.to(pick_device(args)) if agent.task.image else agent
-
-
-def evaluate_saved(args: Args, make_envs: MakeEnvs | None) -> dict[str, Any]:
-    args, saved = prepare(args, make_envs)
-    agent = agent_to_play(saved, args)
-    factory = env_factory(args, make_envs)
-    scores = evaluate(agent, factory, args.eval_episodes, args) if args.eval_episodes else {}
-    if args.capture_video:
-        write_atomically(Path(str(args.run_dir), "video.gif"), film(agent, args, make_envs))
-    print(json.dumps(scores))
-    return scores
-
-
-def start_pools(
-    args: Args, make_envs: MakeEnvs | None, seed: int, report: Report, cleanup: ExitStack
-) -> list[Envs]:
-    """This rank's environments. envpool's come in equal parts, which `Collector` serves in turn."""
-    count = len(range(ranks()[0], args.num_envs or 0, ranks()[1]))
-    turns = 1
-    if not make_envs and ":" not in args.env_id:  # large ones are slow to build, so show more steps
-        turns = math.gcd(count, 4 if family_of(args.env_id)[-1] in LARGE_FAMILIES else 2)
-    pools = []
-    for first in range(0, count, count // turns):
-        report.status(f"building environments: {first} of {count}")
-        env = env_factory(args, make_envs)(count // turns, seed + first)
-        cleanup.callback(close_quietly, env)
-        pools.append(Envs(env, seed + first, args.log_info))
-    return pools
-
-
-def iterate(
-    args: Args, start: Checkpoint, make_envs: MakeEnvs | None, report: Report
-) -> Generator[tuple[Checkpoint, dict[str, float], Tensor, float], None, None]:
-    """Run `ppo` from a checkpoint. Yields a checkpoint, scalars, ratios and a count of episodes."""
-    agent = restore_agent(start).to(pick_device(args))
-    optimizer = Optimizer(agent.networks, muon=args.optimizer == "muon")
-    optimizer.load_state_dict(start["optimizer"])
-    step = start["global_step"]
-    with ExitStack() as cleanup:
-        seed = cleanup.enter_context(seeded(args.seed, 1, ranks()[0], step))
-        set_precision(args, agent, cleanup)
-        sizes = f"{args.num_envs} environments × {args.num_steps} steps on {pick_device(args)}"
-        report.say(f"{args.env_id}: {sizes}{' in bfloat16' * agent.networks.bf16}: {args.run_dir}")
-        pools = start_pools(args, make_envs, seed, report, cleanup)
-        for pool in pools:
-            pool.start_training(agent.networks, args.gamma)
-        if args.compile:
-            report.status("compiling, which takes up to a minute the first time")
-        factor = start["gain"] if args.adaptive_kl else 1.0
-        iterations = ppo(args, agent.networks, optimizer, pools, step, factor, Compiled)
-        began = time.perf_counter()
-        for iteration in cleanup.enter_context(closing(iterations)):
-            state = state_of(agent, optimizer)
-            check_finite(iteration, state)
-            means, episodes = drain_tallies(pools, args)
-            scalars = iteration.scalars | means
-            seconds = time.perf_counter() - began
-            scalars["charts/SPS"] = (iteration.step - step) / seconds
-            scalars["time/env"] = sum(pool.tally.sums.pop("time/env") for pool in pools)
-            scalars["time/policy"] = seconds - scalars["time/env"] - scalars["time/update"]
-            step = iteration.step
-            state |= {"global_step": step, "gain": iteration.rate_factor}
-            yield start | state, scalars, iteration.ratio, episodes
-            began = time.perf_counter()
-
-
-def summary_of_finished(args: Args, step: int) -> dict[str, Any] | None:
-    """The saved summary, if the run has nothing left to train."""
-    path = Path(str(args.run_dir), "summary.json")
-    summary = json.loads(path.read_text()) if step >= args.total_timesteps and path.exists() else {}
-    if summary.get("global_step") != step:
-        return None
-    fix = "raise --total-timesteps, start anew with --init-from, or score it with --evaluate"
-    print(f"{args.run_dir} is finished at step {step:,}: {fix}")
-    return summary
-
-
-def train(
-    args: Args,
-    make_envs: MakeEnvs | None = None,
-    on_iteration: Callable[[dict[str, float]], object] | None = None,
-) -> dict[str, Any]:
-    """Train an agent, and return what summary.json holds. Bad input raises RunError.
-
-    `make_envs(num_envs, seed)` may supply Gymnasium vector environments in place of `env_id`.
-    `on_iteration(numbers)` gets each iteration's scalars, and ends the run by returning True.
-    """
-    started = time.perf_counter()
-    args = checked(args)
-    if args.evaluate:
-        return evaluate_saved(args, make_envs)
-    stop = Stop()
-    with ExitStack() as cleanup:
-        enter_process(args, cleanup)
-        args, start = prepare_together(args, make_envs)
-        step = start["global_step"]
-        if finished := summary_of_finished(args, step):
-            return finished
-        leads = ranks()[0] == 0
-        with shared_errors():
-            if leads:
-                claim(Path(str(args.run_dir)), step, cleanup)
-            report = Report(args, step, cleanup)
-        keeper = Keeper(args, start, make_envs)
-        iterations = cleanup.enter_context(closing(iterate(args, start, make_envs, report)))
-        eval_every = args.eval_every or args.total_timesteps / 5
-        speeds: list[float] = []
-        try:
-            for checkpoint, scalars, ratio, episodes in iterations:
-                keeper.latest = checkpoint
-                if not speeds:  # until now there was nothing to lose
-                    stop.listen(cleanup)
-                evaluation_is_due = checkpoint["global_step"] // eval_every > step // eval_every
-                step = checkpoint["global_step"]
-                speeds.append(scalars["charts/SPS"])
-                with shared_errors():
-                    report.write(step, scalars, ratio)
-                    report.progress(step, scalars, episodes)
-                    if time.perf_counter() - keeper.saved_at > CHECKPOINT_SECONDS:
-                        keeper.save()
-                    if evaluation_is_due and step < args.total_timesteps:
-                        scores = keeper.evaluate(min(args.eval_episodes, 10), stop)
-                        scalars |= report.evaluation(step, scores)
-                enough = leads and on_iteration and on_iteration(scalars | {"global_step": step})
-                if any(sum_of_all([bool(enough), stop.signal], args)):
-                    break
-        except (Exception, KeyboardInterrupt):
-            if not stop.signal:  # a signal may also have ended the environments' own processes
-                raise
-        finally:
-            keeper.save()
-
-        iterations.close()  # which frees the environments, before evaluation builds its own
-        report.bar.close()
-        scores = keeper.evaluate(args.eval_episodes, stop)
-        report.evaluation(step, scores)
-        for key in args.log_info if leads else []:
-            if f"info/{key}" not in report.tags:
-                report.say(f"no episode ended with info[{key!r}]: check --log-info")
-        speeds = speeds[1:] or speeds or [0]  # the first iteration includes compiling
-        summary = {
-            "global_step": step,
-            "steps_per_second": statistics.harmonic_mean(speeds),
-            **dict.fromkeys(SCORES) | {"eval_episodes": 0} | scores,
-            "device": pick_device(args).type,
-            "args": json.loads(json.dumps(start["args"])),
-            "seconds": time.perf_counter() - started,
-        }
-        if leads:
-            write_atomically(report.folder / "summary.json", json.dumps(summary, indent=2).encode())
-        if stop.signal:
-            report.say(f"stopped at step {step:,}: go on with --resume {args.run_dir}")
-    if stop.signal:  # the work is saved, so the signal may now take its usual course
-        signal.raise_signal(stop.signal)
-    elif leads and args.capture_video:
-        video = film(agent_to_play(keeper.latest, args), args, make_envs)
-        write_atomically(report.folder / "video.gif", video)
-    return summary
-
-
-def meant(text: str) -> Any:
-    """The value that a word on the command line stands for."""
-    words = {"true": True, "false": False, "none": None}
-    with suppress(ValueError):
-        return int(text)
-    with suppress(ValueError):  # 1e3 is a whole number, and 1000.0 is not
-        number = float(text)
-        return int(number) if "e" in text.lower() and number.is_integer() else number
-    with suppress(ValueError, SyntaxError):
-        if text.startswith(tuple("[({'\"")):
-            return ast.literal_eval(text)
-    return words.get(text.lower(), text)
-
-
-def parse(words: list[str]) -> Args:
-    """tyro reads the flags, but for --env-kwargs, whose values may be of any type."""
-    flags = [""]
-    rest: list[str] = []
-    pairs: list[str] = []
-    for word in words:
-        if word.startswith("--"):
-            flags.append(word[2:].partition("=")[0].replace("-", "_").removeprefix("no_"))
-        if flags[-1] != "env_kwargs" or word == "-h":
-            rest.append(word)
-        else:
-            pairs += word.split("=", 1)[1:] if word.startswith("--") else [word]
-    args = tyro.cli(Args, args=rest)
-    if len(pairs) % 2:
-        raise RunError(f"--env-kwargs has no value for {pairs[-1]}: give KEY VALUE pairs")
-    args.env_kwargs = dict(zip(pairs[::2], map(meant, pairs[1::2]), strict=True))
-    vars(args)["_named"] = frozenset(flags)
-    return args
-
-
-def tune_process() -> None:
-    """Settings that speed up a whole process, which `train` therefore leaves to its caller."""
-    # glibc would hand each minibatch's temporaries back to the kernel, and fault them in again.
-    libc("mallopt", -1, 2**30)  # M_TRIM_THRESHOLD
-    libc("mallopt", -4, 0)  # M_MMAP_MAX
-    gc.set_threshold(100_000)  # loading the compiler makes millions of objects, and little garbage
+    def write(self, step: int, scalars: dict[str, float], ratio: Tensor | None = None) -> None:
+        self.latest |= scalars
+        if not self.speaks:
+            return
+        values = [Summary.Value(tag=tag, simple_value=x) for tag, x in scalars.items()]
+        if ratio is not None and len(ratio := ratio[ratio.isfinite()]):
+            values += histogram("losses/ratio", ratio.double(), bins="sturges").value
+        assert self.writer.file_writer
+        with writing_to(self.folder):  # as one event, since each costs a checksum in Python
+            self.writer.file_writer.add_summary(Summary(value=values), step)
+
+    def say(self, line: str) -> None:
+        if self.speaks:
+            tqdm.write(line)
+            sys.stdout.flush()
+
+    def status(self, text: str) -> None:
+        (self.say if self.bar.disable else self.bar.set_description_str)(text)
+
+    def close(self, step: int, scores: dict[str, Any]) -> None:
+        self.bar.close()
+        self.evaluation(step, scores)
+        for key in self.args.log_info:
+            if "charts/episodic_length" in self.latest and f"info/{key}" not in self.latest:
+                self.say(f"no episode ended with info[{key!r}]: check --log-info")
+
+
+# ---- The command line ----------------------------------------------------------------------------
 
 
 def main() -> None:
@@ -2210,6 +2334,69 @@ def main() -> None:
         sys.exit("error: a pipe was closed: go on with --resume, since the run was saved")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def tune_process() -> None:
+    """Settings that speed up a whole process, which `train` therefore leaves to its caller."""
+    # glibc would hand each minibatch's temporaries back to the kernel, and fault them in again.
+    libc("mallopt", -1, 2**30)  # M_TRIM_THRESHOLD
+    libc("mallopt", -4, 0)  # M_MMAP_MAX
+    gc.set_threshold(100_000)  # loading the compiler makes millions of objects, and little garbage
+
+
+def parse(words: list[str]) -> Args:
+    """tyro reads the flags, but for --env-kwargs, which may come several times."""
+    flags = [""]
+    rest: list[str] = []
+    pairs: list[str] = []
+    for word in map(str.strip, words):
+        if word.startswith("--"):
+            flags.append(word[2:].partition("=")[0].replace("-", "_").removeprefix("no_"))
+        if flags[-1] != "env_kwargs" or word == "-h":
+            rest.append(word)
+        else:
+            pairs += word.split("=", 1)[1:] if word.startswith("--") else [word]
+    config = [tyro.conf.OmitArgPrefixes]
+    groups = asdict(tyro.cli(grouped_args(), args=rest, description=Args.__doc__, config=config))
+    values = {name: x for group in groups.values() for name, x in group.items() if name in flags}
+    return replace(Args(**values), env_kwargs=parse_pairs(pairs))
+
+
+def grouped_args() -> Any:
+    """`Args` as nested dataclasses, each of which gets a box in --help."""
+    titles = {"env_id": "task", "adaptive_kl": "variant", "cuda": "speed", "seed": "run"}
+    comments = dict(re.findall(r"(\w+): .*?  # (.*)", inspect.getsource(Args)))
+    types = get_type_hints(Args, include_extras=True)
+    groups: dict[str, list[Any]] = {}
+    title = "PPO"
+    for field in dataclasses.fields(Args):
+        title = titles.get(field.name, title)  # a group goes on until the next one's first field
+        hint = "" if field.default is None else None  # the comment says what None stands for
+        about = tyro.conf.arg(help=comments.get(field.name), help_behavior_hint=hint)
+        entry = field.name, Annotated[types[field.name], about], copy(field)
+        groups.setdefault(title, []).append(entry)
+    return make_dataclass("All", [(name, make_dataclass(name, x)) for name, x in groups.items()])
+
+
+def parse_pairs(words: list[str]) -> dict[str, Any]:
+    if len(words) % 2:
+        raise RunError(f"--env-kwargs has no value for {words[-1]}: give KEY VALUE pairs")
+    return dict(zip(words[::2], map(parse_value, words[1::2]), strict=True))
+
+
+def parse_value(text: str) -> Any:
+    """The value that a word on the command line stands for."""
+    text = text.strip()
+    with suppress(ValueError):
+        return int(text)
+    with suppress(ValueError):  # 1e3 is a whole number, and 1000.0 is not
+        number = float(text)
+        return int(number) if "e" in text.lower() and number.is_integer() else number
+    for read in (ast.literal_eval, json.loads) if text.startswith(tuple("[({'\"")) else ():
+        with suppress(ValueError, SyntaxError):
+            return read(text)
+    words = dict(true=True, yes=True, on=True, false=False, no=False, off=False, none=None)
+    return words.get(text.lower(), text)
 
 
 if __name__ == "__main__":

@@ -93,14 +93,12 @@ def plot_epochs(results: dict[str, Any], tasks: list[str], epochs: list[int], pa
 def plot_objective(path: Path) -> None:
     import torch
 
-    from ppo_discrete import Args, Settings, objective
+    from ppo_discrete import Args, objective
 
     figure, ratio = Figure(figsize=(8, 2.8), layout="constrained"), torch.linspace(0.4, 1.6, 121)
     for axes, advantage in zip(figure.subplots(1, 2), [1.0, -1.0], strict=True):
         for args, style in [(Args(algorithm="importance_sampling"), "--"), (Args(), "-")]:
-            value = objective(
-                ratio.log(), ratio, torch.tensor(advantage), Settings.of(args, ratio.device)
-            )
+            value = objective(ratio.log(), ratio, torch.tensor(advantage), args)
             axes.plot(ratio, value, style, color=COLOURS[args.algorithm], label=args.algorithm)
         axes.set(title=f"A = {advantage:+.0f}", xlabel="ratio ω", ylabel="objective")
         axes.set_xticks([0.8, 1, 1.2], ["1 − ε", "1", "1 + ε"])

@@ -21,7 +21,8 @@ def ours(work: Work, flags: list[str], processes: int = 1) -> dict[str, Any]:
     """Run the script as a user does, and read its TensorBoard log."""
     command: list[object] = [ROOT / f"{script_for(work.env_id)}.py", *flags]
     command += [f"--{name.replace('_', '-')}={getattr(work, name)}" for name in SIZES]
-    command += ["--hidden-sizes", *work.hidden_sizes, "--eval-episodes=0", "--run-dir=run"]
+    command += [] if work.has_images else ["--hidden-sizes", *work.hidden_sizes]
+    command += ["--eval-episodes=0", "--run-dir=run"]
     command += [f"--total-timesteps={work.batch * work.iterations}"]
     command += ["--no-cuda"] if work.device == "cpu" else []
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]

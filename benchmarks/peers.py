@@ -56,16 +56,15 @@ def stable_baselines3(work: Work, threads: int) -> list[float]:
             super().train()
             ends.append(time.time())
 
-    image = len(env.observation_space.shape) == 3
     activation = torch.nn.ELU if env.action_space.dtype.kind == "f" else torch.nn.Tanh  # as ours
     network = {"net_arch": list(work.hidden_sizes), "activation_fn": activation}
     Timed(
-        "CnnPolicy" if image else "MlpPolicy",
+        "CnnPolicy" if work.has_images else "MlpPolicy",
         env,
         n_steps=work.num_steps,
         batch_size=work.batch // work.num_minibatches,
         n_epochs=work.update_epochs,
-        policy_kwargs={} if image else network,
+        policy_kwargs={} if work.has_images else network,
         device=work.device,
     ).learn(work.batch * work.iterations)
     return ends
@@ -102,7 +101,7 @@ def rl_games(work: Work, threads: int, compile: bool) -> list[float]:
     from ppo_discrete import polite_workers
 
     ends, spec = {}, envpool.make_spec(work.env_id)
-    image = len(spec.gymnasium_observation_space.shape) == 3
+    image = work.has_images
     continuous = spec.action_array_spec["action"].dtype.kind == "f"
 
     class Timed(DefaultAlgoObserver):

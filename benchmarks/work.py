@@ -25,6 +25,13 @@ class Work:
     def name(self) -> str:
         return f"{self.env_id}, {self.num_envs} × {self.num_steps}"
 
+    @property
+    def has_images(self) -> bool:
+        """Then every contender uses the Nature network, and not `hidden_sizes`."""
+        import envpool
+
+        return len(envpool.make_spec(self.env_id).gymnasium_observation_space.shape or ()) == 3
+
     def rate(self, ends: list[float]) -> float:
         """Steps over wall time, from the end of the warm-up to the end of the last iteration."""
         assert len(ends) == self.iterations, f"{len(ends)} iterations were reported"

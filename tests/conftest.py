@@ -1,14 +1,12 @@
 import contextlib
+import copy
+import importlib
 import itertools
 import subprocess
 import sys
 
 import pytest
 import torch
-from rig import Rig
-
-import ppo_continuous
-import ppo_discrete
 
 
 def pytest_runtest_setup(item):
@@ -16,9 +14,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-@pytest.fixture(params=[ppo_discrete, ppo_continuous], ids=["discrete", "continuous"])
+@pytest.fixture
 def ppo(request):
-    return request.param
+    return importlib.import_module(getattr(request, "param", "ppo_discrete"))
 
 
 @pytest.fixture(autouse=True)
@@ -44,10 +42,44 @@ def small():
 
 
 @pytest.fixture
-def start(small):
-    """A `Rig` with small sizes."""
-    with contextlib.ExitStack() as cleanup:
-        yield lambda ppo, envs=None, **changes: Rig(ppo, small(ppo, **changes), envs, cleanup)
+def used(small):
+    """The settings that a run of one small batch ends up with."""
+
+    def run(ppo, make_envs=None, **changes):
+        sizes = {"num_envs": 1, "total_timesteps": 1}
+        return ppo.train(small(ppo, **sizes | changes), make_envs)["args"]
+
+    return run
+
+
+@pytest.fixture
+def rollouts(small, monkeypatch):
+    """Trains in the folder `run`, and returns each rollout as it was with its advantages."""
+
+    def run(ppo, make_envs=None, **changes):
+        def estimate_and_keep(rollout, args):
+            estimate(rollout, args)
+            kept.append(copy.deepcopy(rollout))
+
+        kept, estimate = [], ppo.estimate_advantages
+        with monkeypatch.context() as patch:
+            patch.setattr(ppo, "estimate_advantages", estimate_and_keep)
+            ppo.train(small(ppo, **{"run_dir": "run", "total_timesteps": 1} | changes), make_envs)
+        return kept
+
+    return run
+
+
+@pytest.fixture
+def trained(small):
+    """The agent that a short run leaves."""
+
+    def run(ppo, make_envs=None, **changes):
+        args = small(ppo, **{"total_timesteps": 256} | changes)
+        ppo.train(args, make_envs)
+        return ppo.load_agent(args.run_dir)
+
+    return run
 
 
 @pytest.fixture

@@ -1,16 +1,42 @@
 """Ways to run the scripts and to read what they leave."""
 
+import importlib.util
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 ROOT = Path(__file__).parent.parent
 SMALL = ["--no-compile", "--no-cuda", "--num-envs", "16", "--num-steps", "8"]
+
+# The `ppo` fixture is ppo_discrete, since most of the text is the same. This asks for each script.
+both = pytest.mark.parametrize("ppo", ["ppo_discrete", "ppo_continuous"], indirect=True)
+
+
+def edited(ppo, *edits):
+    """A copy of the script in mine.py, with each (old, new) text replaced."""
+    text = Path(ppo.__file__).read_text()
+    for old, new in edits:
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    Path("mine.py").write_text(text)
+    spec = importlib.util.spec_from_file_location("mine", Path("mine.py").resolve())
+    module = sys.modules["mine"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def refused(ppo, args, message, make_envs=None):
+    """The run ends with one line, and leaves nothing behind."""
+    before = sorted(Path().rglob("*"))
+    with pytest.raises(ppo.RunError, match=message) as raised:
+        ppo.train(args, make_envs)
+    assert "\n" not in str(raised.value) and sorted(Path().rglob("*")) == before
 
 
 def events(folder):

@@ -1,51 +1,70 @@
-"""A run that is set up but not trained, for tests that take its steps themselves."""
-
-from contextlib import closing
-from functools import partial
+"""The parts of the algorithm on a toy, for tests of the maths that take its steps themselves."""
 
 import torch
+from toys import Toy, action_space_for
+
+SETTINGS = dict(num_envs=16, num_steps=8, num_minibatches=2, update_epochs=4, learning_rate=1e-3)
+SETTINGS |= dict(gamma=0.9, gae_lambda=0.95, ent_coef=0.01)
+
+
+def eager(function):
+    return function
+
+
+def new_networks(ppo, obs_size=2, **options):
+    """For `action_space_for`. A new critic says 0 everywhere, which would hide mistakes."""
+    two = torch.full((2,), 2.0)
+    actions = ppo.Actions([3]) if ppo.SCRIPT == "ppo_discrete" else ppo.Actions(-two, two)
+    networks = ppo.ActorCritic(obs_size, actions, (16, 16), **options)
+    networks.critic_head.weight.data = torch.linspace(-0.2, 0.3, 16)[None]
+    return networks
+
+
+def noise(toy, actions):
+    return torch.randn(toy.num_envs).numpy()
+
+
+class ToyPool(Toy):
+    def send(self, actions):
+        self.sent = actions
+
+    def recv(self):
+        return self.step(self.sent)
 
 
 class Rig:
-    def __init__(self, ppo, args, make_envs, cleanup):
-        ppo.enter_process(args, cleanup)
+    def __init__(self, ppo, toy=None, networks=None, **changes):
+        fence = {"fence_coef": 0} if ppo.SCRIPT == "ppo_continuous" else {}
         self.ppo = ppo
-        self.args, start = ppo.prepare_together(ppo.checked(args), make_envs)
-        self.device = ppo.pick_device(args)
-        self.agent = ppo.restore_agent(start).to(self.device)
-        self.networks = self.agent.networks
-        # A new critic says 0 everywhere, which would hide mistakes with its values.
-        head = self.networks.critic_head.weight
-        head.copy_(torch.linspace(-0.2, 0.3, head.numel()))
-        ppo.set_precision(self.args, self.agent, cleanup)
-        self.optimizer = ppo.Optimizer(self.networks, self.args.optimizer == "muon")
-        self.settings = ppo.Settings.of(self.args, self.device)
-        rank, world = ppo.ranks()
-        with ppo.seeded(args.seed, 1, rank, 0) as self.seed:
-            env = ppo.env_factory(self.args, make_envs)(self.args.num_envs // world, self.seed)
-        self.envs = ppo.Envs(cleanup.enter_context(closing(env)), self.seed)
-        self.envs.start_training(self.networks, self.args.gamma)
-        self.collector = ppo.Collector(self.networks, [self.envs], self.args.num_steps)
-        self.rollout = self.collector.rollout
-        self.act, self.learn = self.bind(ppo.act, ppo.learn)
-
-    def bind(self, act, learn):
-        table = self.rollout.flat()
-        learn = partial(learn, self.networks, self.optimizer, table, self.settings)
-        return partial(act, self.networks, table), learn
+        self.args = args = ppo.Args(**SETTINGS | fence | changes)
+        args.progress = torch.tensor(0.0)
+        self.networks = networks or new_networks(ppo)
+        self.optimizer = ppo.Optimizer(self.networks, args.optimizer == "muon")
+        self.optimizer.learning_rate.fill_(args.learning_rate)
+        pool = ToyPool(args.num_envs, action_space_for(ppo), **toy or {"reward": noise})
+        self.rollout, self.groups = ppo.allocate(self.networks, [pool], args.num_steps)
 
     def advantages(self):
-        args = self.args
-        self.ppo.estimate_advantages(self.rollout, args.gamma, args.gae_lambda, args.norm_adv)
+        self.ppo.estimate_advantages(self.rollout, self.args)
 
+    @torch.no_grad()
     def fill(self):
-        self.collector.collect(self.act)
+        self.ppo.collect(self.networks, self.groups, self.rollout, eager)
         self.advantages()
+        return self
 
-    def update(self):
-        return self.ppo.update(self.rollout, self.learn, self.args)
+    @torch.no_grad()
+    def update(self, fast=eager):
+        return self.ppo.update(self.networks, self.optimizer, self.rollout, self.args, fast)[0]
 
-    def loss(self, weights, batch, settings=None):
-        policy, value = torch.func.functional_call(self.networks, weights, (batch.obs,))
-        settings = settings or self.settings
-        return self.ppo.loss(policy, value, batch, self.networks.value_norm, settings)
+    @torch.no_grad()
+    def learn(self, rows):
+        return self.ppo.learn(self.networks, self.optimizer, self.rollout.flat(), rows, self.args)
+
+    def batch(self):
+        """The valid rows."""
+        table = self.rollout.flat()
+        return self.ppo.Rollout(*[x[table.valid] for x in table])
+
+    def loss(self, batch):
+        return self.ppo.loss(self.networks, batch, self.args)

@@ -1,11 +1,12 @@
 import pytest
 import torch
+from rig import Rig
 from toys import toys
 
 
 @pytest.mark.parametrize("length", [1, 2, 7, 16, 33])
-def test_advantages_equal_a_plain_sum_within_each_episode(ppo, start, length):
-    run = start(ppo, toys(ppo), num_steps=length, gamma=0.9, gae_lambda=0.8, norm_adv=False)
+def test_advantages_equal_a_plain_sum_within_each_episode(ppo, length):
+    run = Rig(ppo, num_steps=length, gamma=0.9, gae_lambda=0.8, norm_adv=False)
     rollout, done = run.rollout, torch.rand(length + 1, 16) < 0.25
     rollout.reward.normal_()
     rollout.value.normal_()
@@ -27,8 +28,8 @@ def test_advantages_equal_a_plain_sum_within_each_episode(ppo, start, length):
     torch.testing.assert_close(rollout.target, expected + rollout.value)
 
 
-def test_advantages_are_normalised_over_valid_rows_alone(ppo, start):
-    run = start(ppo, toys(ppo))
+def test_advantages_are_normalised_over_valid_rows_alone(ppo):
+    run = Rig(ppo)
     run.rollout.valid[:-1] = torch.rand(8, 16) < 0.5
     run.rollout.reward.normal_(5, 3).masked_fill_(~run.rollout.valid, float("nan"))
     run.advantages()
@@ -38,8 +39,8 @@ def test_advantages_are_normalised_over_valid_rows_alone(ppo, start):
 
 
 @pytest.mark.parametrize("terminates", [False, True])
-def test_levelling_takes_a_common_error_out_of_the_critic_and_its_values(ppo, start, terminates):
-    run = start(ppo, toys(ppo), num_steps=4000)
+def test_levelling_takes_a_common_error_out_of_the_critic_and_its_values(ppo, terminates):
+    run = Rig(ppo, num_steps=4000)
     rollout, networks = run.rollout, run.networks
     networks.value_norm.std.fill_(3)
     rollout.valid[:-1] = torch.rand(4000, 16) < 0.9
@@ -47,26 +48,28 @@ def test_levelling_takes_a_common_error_out_of_the_critic_and_its_values(ppo, st
     # A reward of 2 is worth 20 for ever, and 2 / 0.19 if every tenth step ends the task.
     rollout.reward.fill_(2).masked_fill_(~rollout.valid, float("nan"))
     rollout.value.fill_(-5)
-    before = run.agent.value(run.envs.obs)
-    ppo.level_values(networks, rollout, 0.9)
+    before = networks.value_norm.undo(torch.ones(1))
+    ppo.level_values(networks, rollout, run.args)
     assert rollout.value.unique().item() == pytest.approx(2 / 0.19 if terminates else 20, rel=0.01)
-    torch.testing.assert_close(run.agent.value(run.envs.obs), before + rollout.value[0] + 5)
+    torch.testing.assert_close(
+        networks.value_norm.undo(torch.ones(1)), before + rollout.value[0, 0] + 5
+    )
 
 
-def test_levelling_stays_small_where_a_batch_cannot_tell_the_level(ppo, start):
+def test_levelling_stays_small_where_a_batch_cannot_tell_the_level(ppo):
     """With no discount and no episode's end, every level fits the batch equally well."""
-    run = start(ppo, toys(ppo))
+    run = Rig(ppo)
     run.rollout.valid[0] = True
     run.rollout.reward.fill_(1)
-    ppo.level_values(run.networks, run.rollout, 1.0)
+    ppo.level_values(run.networks, run.rollout, ppo.Args(gamma=1.0))
     assert 0 < run.rollout.value.max() < 2
 
 
-def test_levelling_leaves_a_hopeful_critic_alone(ppo, start):
-    run = start(ppo, toys(ppo))
+def test_levelling_leaves_a_hopeful_critic_alone(ppo):
+    run = Rig(ppo)
     run.rollout.valid[:-1] = True
     run.rollout.reward.fill_(-1)
-    ppo.level_values(run.networks, run.rollout, 0.9)
+    ppo.level_values(run.networks, run.rollout, run.args)
     assert not run.rollout.value.any() and not run.networks.value_norm.mean.any()
 
 

@@ -4,22 +4,21 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from helpers import both
+from rig import Rig, noise
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
-from toys import action_space_for, toys
+from toys import action_space_for
 
 SPACE = gym.spaces.Box(-np.inf, np.inf, (2,))
 
 
-def noise(toy, actions):
-    return np.random.default_rng(len(toy.actions)).normal(size=toy.num_envs)
-
-
 @pytest.mark.parametrize("terminates", [False, True])
-def test_advantages(ppo, start, terminates):
-    envs = toys(ppo, terminates=terminates, reward=noise)
-    run = start(ppo, envs, num_envs=1, num_steps=20, norm_adv=False)
+def test_advantages(ppo, terminates):
+    run = Rig(
+        ppo, {"terminates": terminates, "reward": noise}, num_envs=1, num_steps=20, norm_adv=False
+    )
     run.fill()
     r, gamma = run.rollout, run.args.gamma
     rows = r.valid[:, 0].nonzero()[:, 0].tolist()  # SB3 has no filler rows
@@ -38,14 +37,14 @@ def test_advantages(ppo, start, terminates):
     np.testing.assert_allclose(r.target[rows], buffer.returns, atol=1e-5)
 
 
-def test_loss(ppo, start):
-    run = start(ppo, toys(ppo, reward=noise), ent_coef=0.02, vf_coef=0.8)
+@both
+def test_loss(ppo):
+    run = Rig(ppo, ent_coef=0.02, vf_coef=0.8)
     run.fill()
     run.rollout.log_prob.add_(0.3 * torch.randn(9, 16))
-    everything = run.rollout.flat()
-    batch = ppo.Rollout(*[x[everything.valid] for x in everything])
-    weights, n = dict(run.agent.networks.named_parameters()), len(batch.obs)
-    total, (metrics, _) = run.loss(weights, everything)
+    batch = run.batch()
+    n = len(batch.obs)
+    total, logged = run.loss(batch)
 
     env = gym.Env()
     env.observation_space, env.action_space = SPACE, action_space_for(ppo)
@@ -54,21 +53,20 @@ def test_loss(ppo, start):
     peer.set_logger(Logger(None, []))
 
     def evaluate_actions(obs, actions):
-        policy, value = run.agent.networks(obs)
+        with torch.no_grad():
+            policy, value = run.networks(obs)
         actions = actions.reshape(n, -1)
-        return value.requires_grad_(), policy.log_prob(actions), policy.entropy()
+        return value.requires_grad_(), policy.log_prob(actions).detach(), policy.entropy().detach()
 
     peer.policy.evaluate_actions, buffer = evaluate_actions, peer.rollout_buffer
     buffer.observations[:, 0], buffer.actions[:, 0] = batch.obs, batch.action
     buffer.log_probs[:, 0], buffer.advantages[:, 0] = batch.log_prob, batch.advantage
     buffer.returns[:, 0], buffer.full = batch.target, True
     peer.train()
-    theirs, ours = (
-        peer.logger.name_to_value,
-        dict(zip(ppo.Losses._fields, (metrics / n).tolist(), strict=True)),
-    )
+    theirs = peer.logger.name_to_value
+    ours = {name: x.mean().item() for name, x in logged.items()}
     assert 0.2 < ours["clipfrac"] == pytest.approx(theirs["train/clip_fraction"])
     assert ours["policy_loss"] == pytest.approx(theirs["train/policy_gradient_loss"], abs=1e-5)
     assert 2 * ours["value_loss"] == pytest.approx(theirs["train/value_loss"], abs=1e-5)
     assert ours["approx_kl"] == pytest.approx(theirs["train/approx_kl"], abs=1e-5)
-    assert total.item() / n == pytest.approx(theirs["train/loss"], abs=1e-5)
+    assert total.mean().item() == pytest.approx(theirs["train/loss"], abs=1e-5)

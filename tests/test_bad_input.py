@@ -9,8 +9,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, checkpoint, python
-from toys import Toy, action_space_for, toys
+from helpers import SMALL, both, checkpoint, python, refused
+from toys import toys
 
 import ppo_continuous
 import ppo_discrete
@@ -31,19 +31,24 @@ MISTAKES = [
     ({"run_dir": "/proc/run"}, "cannot write to /proc/run.*--run-dir"),
     ({"resume": "nowhere"}, "there is no nowhere/checkpoint.pt"),
     ({"evaluate": "nowhere"}, "there is no nowhere/checkpoint.pt"),
-    ({"algorithm": "sac"}, "be actor_critic, importance_sampling or ppo"),
-    ({"optimizer": "sgd"}, "be adam or muon"),
+    ({"algorithm": "sac"}, "be 'actor_critic', 'importance_sampling' or 'ppo'"),
+    ({"optimizer": "sgd"}, "be 'adam' or 'muon'"),
     ({"env_id": "a:b:c"}, "cannot build a:b:c.*--env-id"),
-    ({"env_kwargs": {"batch_size": 4}}, "cannot build.*--env-kwargs"),
+    ({"env_kwargs": {"batch_size": 4}}, "--env-kwargs cannot set batch_size"),
+    ({"env_kwargs": {"seed": 3}}, "--env-kwargs cannot set seed: use --seed"),
+    ({"env_id": "GymV26Environment-v0"}, "did you mean gymnasium:GymV26Environment-v0"),
+    ({"num_steps": 90_000_000, "num_envs": None}, "do not fit in memory: lower --num-steps"),
+    ({"hidden_sizes": (3 * 10**7,)}, "do not fit in memory: lower --hidden-sizes"),
+    ({"run_dir": "x" * 256}, "cannot write to x"),
     ({"env_kwargs": {"table": np.eye(2)}}, "--env-kwargs holds a ndarray.*lists"),
     ({"hidden_sizes": (10**6, 10**6)}, "do not fit in memory: lower --hidden-sizes"),
-    ({"resume": ""}, "--resume is '': it must be a name"),
-    ({"evaluate": ""}, "--evaluate is '': it must be a name"),
-    ({"init_from": ""}, "--init-from is '': it must be a name"),
+    ({"resume": ""}, "--resume is '': it must have at least 1 character"),
+    ({"evaluate": ""}, "--evaluate is '': it must have at least 1 character"),
+    ({"init_from": ""}, "--init-from is '': it must have at least 1 character"),
     ({"init_from": "a", "resume": "b"}, "--init-from starts a new run"),
-    ({"gamma": "0.9"}, "--gamma is '0.9': it must be from 0 to 1"),
-    ({"gamma": None}, "--gamma is None"),
-    ({"norm_adv": "false"}, "--norm-adv is 'false': it must be True or False"),
+    ({"gamma": "0,9"}, "--gamma is '0,9': it must be a number, such as 0.5"),
+    ({"clip_coef": None}, "--clip-coef is None"),
+    ({"norm_adv": "perhaps"}, "--norm-adv is 'perhaps': it must be a valid boolean"),
     ({"log_info": ("nothing",)}, "choose --log-info from .*elapsed_step"),
 ]
 POSITIVE = (
@@ -51,13 +56,6 @@ POSITIVE = (
 )
 POSITIVE += " eval_every"
 ZERO_IS_VALID = "learning_rate adaptive_kl clip_coef ent_coef vf_coef gae_lambda seed eval_episodes"
-
-
-def refused(ppo, args, message, make_envs=None):
-    before = sorted(Path().rglob("*"))
-    with pytest.raises(ppo.RunError, match=message) as raised:
-        ppo.train(args, make_envs)
-    assert "\n" not in str(raised.value) and sorted(Path().rglob("*")) == before
 
 
 @pytest.mark.parametrize(("changes", "message"), MISTAKES, ids=[str(m[0]) for m in MISTAKES])
@@ -71,7 +69,7 @@ def test_numbers_out_of_range(ppo, small):
     names = f"{POSITIVE} {ZERO_IS_VALID} gamma".split()
     wrong += [(name, value) for name in names for value in (-1, math.nan, math.inf)]
     for name, value in [*wrong, ("hidden_sizes", (64, 0)), ("hidden_sizes", ()), ("num_envs", 1.5)]:
-        refused(ppo, small(ppo, **{name: value}), f"--{name.replace('_', '-')} is .* must be")
+        refused(ppo, small(ppo, **{name: value}), f"--{name.replace('_', '-')} is .*: it must")
     assert ppo.train(small(ppo, **dict.fromkeys(ZERO_IS_VALID.split(), 0)))["global_step"] == 512
 
 
@@ -81,19 +79,15 @@ def test_the_wrong_script_names_the_right_one(small):
 
 
 def test_a_pool_that_cannot_fit(ppo, small, monkeypatch):
-    monkeypatch.setattr(ppo, "free_memory", lambda: 4e9)
-    env_id, many = ("Pong-v5", 100_000) if ppo is ppo_discrete else ("CheetahRun-v1", 4096)
+    monkeypatch.setattr(ppo, "free_memory", lambda: 2e8)
     with pytest.raises(ppo.RunError, match=r"--num-envs \d+ fits") as raised:
-        ppo.prepare(small(ppo, env_id=env_id, num_envs=many), None)
-    named = int(re.findall(r"\d+", str(raised.value))[-1])
-    chosen = ppo.prepare(small(ppo, env_id=env_id, num_envs=None), None)[0].num_envs
-    assert all(64 <= n <= (4000 if ppo is ppo_discrete else 256) for n in (chosen, named))
-    assert ppo.prepare(small(ppo, env_id=env_id, num_envs=named), None)[0].num_envs == named
+        ppo.train(small(ppo, env_id="Pong-v5", num_envs=100_000))
+    assert 10 < int(re.findall(r"\d+", str(raised.value))[-1]) < 200
 
 
-def test_other_autoreset_modes_are_refused(ppo, small):
-    envs = toys(ppo, mode=gym.vector.AutoresetMode.DISABLED)
-    refused(ppo, small(ppo), "use NEXT_STEP or SAME_STEP", envs)
+def test_more_actions_than_fit(ppo, small):
+    envs = toys(ppo, action_space=gym.spaces.Box(0, 10**9, (1,), np.int64))
+    refused(ppo, small(ppo), "do not fit in memory: offer fewer than 1,000,000,001 actions", envs)
 
 
 def test_what_cannot_be_filmed_is_refused_before_training(ppo, small):
@@ -109,12 +103,28 @@ def test_mujoco_without_egl_says_what_to_install(small, monkeypatch):
 def test_a_run_is_never_overwritten_or_mismatched(ppo, small):
     ppo.train(small(ppo, run_dir="run"))
     ppo.train(small(ppo, run_dir="own"), toys(ppo))
-    other_task = "Acrobot-v1" if ppo is ppo_discrete else "MountainCarContinuous-v0"
     refused(ppo, small(ppo, run_dir="run"), "already holds a run: --resume")
     refused(ppo, ppo.Args(resume="run", run_dir="own"), "already holds a run")
     refused(ppo, ppo.Args(resume="run", hidden_sizes=(8,)), "drop --hidden-sizes")
-    refused(ppo, ppo.Args(resume="run", env_id=other_task), "other observations or actions")
+    refused(ppo, ppo.Args(resume="run", env_id="Acrobot-v1"), "other observations or actions")
     refused(ppo, ppo.Args(resume="own"), "call train with make_envs")
+    refused(ppo, small(ppo, env_kwargs={"a": 1}), "env_kwargs cannot reach make_envs", toys(ppo))
+
+
+@pytest.mark.parametrize("kept", ["best/checkpoint.pt", "summary.json"])
+def test_what_is_left_of_a_run_is_not_overwritten(ppo, small, kept):
+    Path("run/best").mkdir(parents=True)
+    Path("run", kept).write_text("work")
+    refused(ppo, small(ppo, run_dir="run"), "already holds a run")
+
+
+def test_a_network_of_the_same_shapes_that_computes_something_else(ppo, small, monkeypatch):
+    ppo.train(small(ppo, run_dir="run"))
+    monkeypatch.setattr(ppo, "ACTIVATION", torch.nn.ReLU)
+    for source in ["resume", "evaluate", "init_from"]:
+        refused(ppo, ppo.Args(**{source: "run"}), "saved network differs")
+    with pytest.raises(ppo.RunError, match="saved network differs"):
+        ppo.load_agent("run")
 
 
 class Payload:
@@ -122,6 +132,7 @@ class Payload:
         return os.mkdir, ("code_ran",)
 
 
+@both
 def test_a_checkpoint_that_cannot_be_used(ppo, small):
     ppo.train(small(ppo, run_dir="run"))
     saved, path, args = checkpoint("run"), Path("run/checkpoint.pt"), ppo.Args(resume="run")
@@ -157,13 +168,3 @@ def test_more_ranks_than_gpus(ppo, small, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     refused(ppo, small(ppo, cuda=True), "each rank needs a GPU.*--nproc-per-node")
-
-
-def test_vector_rewards_are_refused(ppo, small):
-    class TwoRewards(Toy):
-        def step(self, actions):
-            obs, reward, *rest = super().step(actions)
-            return obs, np.stack([reward, reward], 1), *rest
-
-    with pytest.raises(ppo.RunError, match="one number a step"):
-        ppo.train(small(ppo), lambda n, seed: TwoRewards(n, action_space_for(ppo)))

@@ -10,19 +10,21 @@ import signal
 import threading
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SMALL, checkpoint, curve, events, python, wait_for
+from helpers import ROOT, SMALL, both, checkpoint, curve, events, python, wait_for
 from PIL import Image
-from toys import toys
+from toys import samplers, toys
 
 
 def logged_steps(folder):
     return [event.step for event in events(folder).Scalars("charts/SPS")]
 
 
-@pytest.mark.parametrize(("version", "optimizer"), [(1, "adam"), (2, "muon")])
+@pytest.mark.parametrize(("version", "optimizer"), [(1, "adam"), (2, "muon"), (3, "muon")])
+@both
 def test_a_checkpoint_of_each_format_opens_and_resumes(ppo, version, optimizer):
     shutil.copytree(ROOT / "tests" / "fixtures" / f"{ppo.SCRIPT}_format_{version}", "run")
     expected, agent = json.loads(Path("run/expected.json").read_text()), ppo.load_agent("run")
@@ -36,8 +38,60 @@ def test_a_checkpoint_of_each_format_opens_and_resumes(ppo, version, optimizer):
     ppo.train(ppo.Args(resume="run", total_timesteps=before["global_step"] + 1))
     assert checkpoint("run")["optimizer"]["steps"] > before["optimizer"]["steps"] > 0
     assert checkpoint("run")["args"]["optimizer"] == optimizer
+    same = before["args"].keys() - {"total_timesteps", "run_dir", "hidden_sizes"}
+    assert all(checkpoint("run")["args"][name] == before["args"][name] for name in same)
 
 
+def as_format_2(folder, **args):
+    saved = checkpoint(folder)
+    del saved["derived"], saved["fingerprint"], saved["launches"], saved["task"]["actions"]["dtype"]
+    torch.save(saved | {"format": 2, "args": saved["args"] | args}, f"{folder}/checkpoint.pt")
+
+
+def test_format_2_loses_the_settings_that_had_no_effect(ppo, small):
+    """An image's network had 512 features whatever was asked, and envpool's seed was the run's."""
+    ppo.train(small(ppo, env_id="Pong-v5", num_envs=1, total_timesteps=1, run_dir="run"))
+    as_format_2("run", hidden_sizes=(64, 64), env_kwargs={"seed": 3, "noop_max": 5})
+    used = ppo.train(ppo.Args(resume="run", total_timesteps=16))["args"]
+    assert (used["hidden_sizes"], used["env_kwargs"]) == ([512], {"noop_max": 5})
+
+
+def test_an_older_run_keeps_its_layout_but_does_not_pass_it_on(ppo, small):
+    """Format 2 let the actor see `critic` beside `policy`, as the first columns."""
+    space = gym.spaces.Dict(critic=gym.spaces.Box(0, 1, (2,)), other=gym.spaces.Box(0, 1, (3,)))
+    named = lambda *keys: samplers(  # noqa: E731
+        gym.spaces.Dict(dict(zip(keys, space.values(), strict=True))), gym.spaces.Discrete(2)
+    )
+    ppo.train(small(ppo, num_envs=2, total_timesteps=16, run_dir="run"), named("a", "policy"))
+    saved = checkpoint("run")
+    saved["task"]["fields"][0] = (["critic"], [])
+    torch.save(saved, "run/checkpoint.pt")
+    as_format_2("run")
+    ppo.train(ppo.Args(resume="run", total_timesteps=32), named("critic", "policy"))
+    task = ppo.load_agent("run").task
+    assert (task.fields[0][0], task.actor_size) == (["critic"], 5)
+    with pytest.raises(ppo.RunError, match="other observations"):
+        ppo.train(small(ppo, init_from="run"), named("critic", "policy"))
+
+
+def test_a_renamed_checkpoint_opens_and_goes_on_in_a_new_folder(ppo, small):
+    ppo.train(small(ppo, run_dir="run"))
+    shutil.copy("run/checkpoint.pt", "run/pole.bak")
+    before = files("run")
+    assert ppo.load_agent("run/pole.bak").task.obs_size == 4
+    summary = ppo.train(ppo.Args(resume="run/pole.bak", total_timesteps=640))
+    assert summary["args"]["run_dir"].startswith("runs") and files("run") == before
+
+
+def test_an_empty_summary_and_a_policy_copied_into_best(ppo, small):
+    ppo.train(small(ppo, run_dir="run", eval_episodes=2))
+    Path("run/summary.json").write_text("")
+    shutil.copy("run/checkpoint.pt", "run/best")
+    assert ppo.train(ppo.Args(resume="run"))["eval_episodes"] == 2
+    assert ppo.train(ppo.Args(resume="run", total_timesteps=640))["global_step"] == 640
+
+
+@both
 def test_format_1_opens_with_numpys_numbers_in_it(ppo):
     """It kept some as they were, and turned others into text."""
     saved = checkpoint(ROOT / "tests" / "fixtures" / f"{ppo.SCRIPT}_format_1")
@@ -54,6 +108,7 @@ def test_format_1_opens_with_numpys_numbers_in_it(ppo):
     assert checkpoint("run")["args"].get("fence_coef", 0) == 0
 
 
+@both
 def test_a_fresh_process_scores_a_saved_policy_the_same(ppo, small):
     summary = ppo.train(small(ppo, eval_episodes=3, run_dir="run"))
     before = files("run")
@@ -95,8 +150,9 @@ def test_a_signal_saves_the_run(ppo, spawn, number, status):
     process.send_signal(number)
     output = process.communicate(timeout=60)[0]
     assert process.returncode == status and "--resume run" in output and "Traceback" not in output
-    assert "stopping: saving" in output
-    assert checkpoint("run")["global_step"] == logged_steps("run")[-1] > 128
+    assert (
+        logged_steps("run")[-1] + 128 >= checkpoint("run")["global_step"] >= logged_steps("run")[-1]
+    )
 
 
 def test_a_run_killed_while_saving_resumes_from_its_previous_checkpoint(ppo, spawn):
@@ -104,12 +160,10 @@ def test_a_run_killed_while_saving_resumes_from_its_previous_checkpoint(ppo, spa
     code = f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
 import os, {ppo.SCRIPT} as ppo
-save = ppo.save
-def save_into_a_pipe(checkpoint, folder):
-    if checkpoint["global_step"] > 128:
+def save_into_a_pipe(numbers):
+    if numbers["global_step"] == 512:
         os.mkfifo("run/checkpoint.partial")
-    save(checkpoint, folder)
-ppo.save = save_into_a_pipe
+ppo.train = lambda args, train=ppo.train: train(args, None, save_into_a_pipe)
 ppo.main()
 """
     process = spawn(
@@ -122,7 +176,7 @@ ppo.main()
         assert process.wait() == -9
     partial.unlink()
     partial.write_bytes(beginning)
-    assert checkpoint("run")["global_step"] == 128 and logged_steps("run")[-1] == 512
+    assert checkpoint("run")["global_step"] < 512 and logged_steps("run")[-1] == 512
     python(ppo.__file__, "--resume", "run", "--total-timesteps", "640")
     assert logged_steps("run") == [128, 256, 384, 512, 640]
 
@@ -169,10 +223,12 @@ def test_train_leaves_the_process_as_it_found_it(ppo, small):
 
 
 @pytest.mark.parametrize("asked", [False, True])
-def test_cudnn_is_as_deterministic_as_was_asked(ppo, start, monkeypatch, asked):
+def test_cudnn_is_as_deterministic_as_was_asked(ppo, small, monkeypatch, asked):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", not asked)
-    start(ppo, torch_deterministic=asked)
-    assert torch.backends.cudnn.deterministic == asked
+    seen = set()
+    note = lambda numbers: seen.add(torch.backends.cudnn.deterministic)  # noqa: E731
+    ppo.train(small(ppo, torch_deterministic=asked), on_iteration=note)
+    assert seen == {asked}
 
 
 def test_a_run_ends_with_its_film(ppo, small):
@@ -201,7 +257,7 @@ def test_a_resume_with_another_algorithm_gets_its_epochs_back(ppo, small):
     same = ppo.train(ppo.Args(resume="run", total_timesteps=640))["args"]
     assert (same["update_epochs"], same["gae_lambda"]) == (1, 0)
     other = ppo.train(ppo.Args(resume="run", total_timesteps=768, algorithm="ppo"))["args"]
-    assert (other["update_epochs"], other["gae_lambda"]) == (ppo.Args().update_epochs, 0.95)
+    assert (other["update_epochs"], other["gae_lambda"]) == (4, 0.95)
 
 
 def test_a_policy_is_scored_where_its_training_would_not_fit(ppo, small, monkeypatch):

@@ -1,6 +1,9 @@
 """Control of a run: the callback, evaluations, the best checkpoint, success and `info`."""
 
+import html
+import itertools
 import re
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -8,7 +11,8 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode
-from helpers import assert_same, checkpoint, curve, events, python
+from helpers import assert_same, both, checkpoint, curve, events
+from tensorboard.plugin_util import markdown_to_safe_html
 from toys import Toy, action_space_for, toys
 
 
@@ -32,6 +36,14 @@ def test_when_evaluations_happen_and_that_each_is_printed(ppo, small, capsys, ev
     assert len(re.findall(r"evaluation .* return 0\.3125 ", capsys.readouterr().out)) == len(at)
 
 
+@pytest.mark.parametrize(
+    ("answer", "steps"),
+    [(True, 128), (np.True_, 128), (torch.tensor(True), 128), (17, 512), ("no", 512), (None, 512)],
+)
+def test_only_true_ends_a_run(ppo, small, answer, steps):
+    assert ppo.train(small(ppo), toys(ppo), lambda numbers: answer)["global_step"] == steps
+
+
 def evaluations_that_pay(ppo, pays):
     """Each environment of two that is built, as evaluations build them, pays the next of these."""
     pays = iter(pays)
@@ -43,8 +55,21 @@ def evaluations_that_pay(ppo, pays):
     return make_envs
 
 
+def test_best_is_chosen_on_the_closing_episodes_not_on_a_few_lucky_ones(ppo, small):
+    """The short evaluation pays 9 a step. On the closing episodes, that policy gets only 1."""
+    pays = {10: iter([9]), 16: iter([0, 2, 1])}
+
+    def make_envs(num_envs, seed):
+        pay = next(pays.get(num_envs, iter([0])))
+        return toys(ppo, reward=lambda toy, actions: pay)(num_envs, seed)
+
+    ppo.train(small(ppo, eval_episodes=16, eval_every=256, run_dir="run"), make_envs)
+    best = checkpoint("run/best")
+    assert (best["global_step"], best["best_return"], best["best_episodes"]) == (512, 10, 16)
+
+
 def test_the_best_checkpoint_is_kept_through_a_resume_and_is_a_runs_folder(ppo, small):
-    envs = evaluations_that_pay(ppo, [1, 3, 2, 1, 2, 1, 9])
+    envs = evaluations_that_pay(ppo, [1, 3, 2, 1, 2, 3, 1, 9])  # a resume scores best/ anew
     ppo.train(small(ppo, eval_episodes=2, eval_every=128, run_dir="run"), envs)
     ppo.train(ppo.Args(resume="run", total_timesteps=768), envs)
     best = checkpoint("run/best")
@@ -65,7 +90,7 @@ def test_a_new_run_starts_from_anothers_weights(ppo, small):
     args = small(ppo, init_from="old", run_dir="new", total_timesteps=128, learning_rate=0)
     summary = ppo.train(args)
     new = checkpoint("new")
-    assert summary["global_step"] == 128 and new["args"]["gamma"] == ppo.Args().gamma
+    assert summary["global_step"] == 128 and new["args"]["gamma"] == 0.997
     assert env.items() <= new["args"].items()
     assert new["optimizer"]["steps"] == old["optimizer"]["steps"] / 4
     assert_same(*(run["agent"]["networks.actor.0.weight"] for run in (old, new)))
@@ -73,8 +98,7 @@ def test_a_new_run_starts_from_anothers_weights(ppo, small):
     assert 0 < counts[1] - counts[0] <= 128
     with pytest.raises(ppo.RunError, match="already holds a run"):
         ppo.train(small(ppo, init_from="old", run_dir="old"))
-    other = ppo.Args().env_id.replace("v1", "v0")
-    moved = ppo.train(small(ppo, init_from="old", env_id=other, run_dir=None))["args"]
+    moved = ppo.train(small(ppo, init_from="old", env_id="CartPole-v0", run_dir=None))["args"]
     assert moved["env_kwargs"] == {} and moved["run_dir"].startswith("runs")
 
 
@@ -132,38 +156,35 @@ def test_an_entry_that_never_comes_is_named(ppo, small, capsys):
     assert "no episode ended with info['typo']" in capsys.readouterr().out
 
 
-def test_the_console_never_shows_an_old_return(ppo, start, capsys, monkeypatch):
-    with ppo.ExitStack() as cleanup:
-        report, clock = ppo.Report(start(ppo).args, 0, cleanup), iter([0, 0, 1, 20, 20, 40, 40])
-        monkeypatch.setattr(ppo.time, "perf_counter", lambda: next(clock, 40))
-        always = {"charts/SPS": 1, "charts/reward_per_step": 0}
-        for mean, episodes in [(9, 1), (0, 3), (1, 1)]:
-            report.progress(1, always | {"charts/episodic_return": mean}, episodes)
-        report.progress(1, always, 0)
-    _, second, third = capsys.readouterr().out.splitlines()
-    assert "4 episodes ended, return 0.25" in second and "return" not in third
+def test_the_console_shows_a_return_once_and_else_the_evaluation(ppo, small, capsys, monkeypatch):
+    clock = itertools.count(0, 20)
+    monkeypatch.setattr(time, "perf_counter", lambda: next(clock))  # a line each iteration
+    args = small(ppo, eval_episodes=1, eval_every=256, total_timesteps=640)
+    ppo.train(args, toys(ppo, lengths=(20,)))
+    shown = re.findall(r"^step .* steps/s, (.*)", capsys.readouterr().out, re.MULTILINE)
+    assert shown[:4] == [*["reward/step 1"] * 2, "return 20", "evaluation 20, reward/step 1"]
 
 
 def test_a_run_on_its_own_environments_is_named_and_described(ppo, small):
     assert ppo.train(small(ppo, run_dir=None), toys(ppo))["args"]["env_id"] == "custom"
     (folder,) = Path("runs").glob("custom__*")
+    assert "num_envs = 16" in settings_page(folder)
+
+
+def settings_page(folder):
     (text,) = events(folder).Tensors("hyperparameters/text_summary")
-    assert b"|num_envs|16|" in text.tensor_proto.string_val[0]
+    page = markdown_to_safe_html(text.tensor_proto.string_val[0].decode())
+    return html.unescape(re.sub("<[^>]*>", "", page))
 
 
-def test_help_gives_the_values_that_none_stands_for(ppo):
-    shown = " ".join(re.sub("[│╭╮╰╯─]", " ", python(ppo.__file__, "--help").stdout).split())
-    vector, image = ppo.VECTOR_DEFAULTS, ppo.IMAGE_DEFAULTS
-    assert f"None: {vector.num_envs}; images {image.num_envs}" in shown
-    assert f"None: for a batch of {vector.batch}; images {image.batch}" in shown
-    assert f"None: of {vector.minibatch} samples each; images of {image.minibatch}" in shown
-    rates, kls = re.findall(r"(?:start|off)\. None: ([\d.e-]+)(?:; images (\S+))?", shown)
-    assert [*map(float, rates)] == [vector.learning_rate, image.learning_rate]
-    assert [float(kl or kls[0]) for kl in kls] == [vector.adaptive_kl, image.adaptive_kl]
-    assert "named" not in shown
+def test_a_users_text_stays_text_in_tensorboard(ppo, small):
+    name = "a|b *c* `d` <b>e</b> __f__ [g](h)\n\n# i"
+    ppo.train(small(ppo, exp_name=name, run_dir="run"))
+    assert repr(name) in settings_page("run")
 
 
-def test_samples_vary_and_the_most_likely_action_does_not(ppo, start):
-    run = start(ppo)
-    same = torch.zeros(500, run.agent.task.obs_size)
-    assert len(run.agent(same).unique()) == 1 < len(run.agent.sample(same).unique())
+@both
+def test_samples_vary_and_the_most_likely_action_does_not(ppo, trained):
+    agent = trained(ppo)
+    same = torch.zeros(500, agent.task.obs_size)
+    assert len(agent(same).unique()) == 1 < len(agent.sample(same).unique())

@@ -1,38 +1,37 @@
 """What can be shown about a GPU without one, and what needs one."""
 
-import contextlib
-from functools import partial
-from unittest import mock
-
 import pytest
 import torch
-from helpers import checkpoint, curve
+from helpers import both, checkpoint, curve
+from rig import Rig, new_networks
 from torch.overrides import TorchFunctionMode
 from toys import toys
 
 
+@both
 @pytest.mark.parametrize("image", [False, True])
-def test_the_steps_stay_on_their_device_and_read_nothing_back(ppo, start, image):
+@torch.no_grad()
+def test_the_steps_stay_on_their_device_and_read_nothing_back(ppo, image):
     """A meta tensor has no values to read, and refuses to mix with one on the CPU."""
-    pixels = "Pong-v5" if ppo.SCRIPT == "ppo_discrete" else "CarRacing-v3"
-    run = start(ppo, num_envs=2, clip_vloss=True, **{"env_id": pixels} if image else {})
-    networks = run.networks.to("meta")
-    run.optimizer = ppo.Optimizer(networks, muon=True)
-    run.settings = ppo.Settings.of(run.args, torch.device("meta"))
-    run.rollout = rollout = ppo.allocate_rollout(networks, 8, 2, pixels=image)
-    run.act, run.learn = run.bind(ppo.act, ppo.learn)
-    outputs = [run.act(torch.arange(2, device="meta"), rollout.obs[0])]
-    ppo.level_values(networks, rollout, 0.9)
+    encoder = ppo.NatureCNN((36, 36), (16,)) if image else None
+    networks = new_networks(ppo, 36 * 36, encoder=encoder).to("meta")
+    run = Rig(ppo, networks=networks, clip_vloss=True)
+    rollout = run.rollout
+    run.args = ppo.TensorArgs(run.args, torch.device("meta"))
+    run.args.progress = 0.5
+    outputs = [ppo.act(networks, rollout.flat(), torch.arange(16, device="meta"), rollout.obs[0])]
+    ppo.level_values(networks, rollout, run.args)
     run.advantages()
-    networks.rescale_values(rollout.target, rollout.valid)
-    outputs += [*run.update()[0], *ppo.review(networks, rollout).values()]
+    ppo.update_value_normaliser(networks, rollout)
+    outputs += [*run.update().values(), *ppo.measure(rollout).values()]
+    ppo.update_obs_normaliser(networks, rollout)
     assert all(x.is_meta for x in [*outputs, *rollout, *networks.state_dict().values()])
     run.args.target_kl = 0.01  # the one read that there is, which shows that a read is noticed
     with pytest.raises(RuntimeError, match="meta"):
         run.update()
 
 
-def test_a_step_of_the_pool_takes_two_torch_calls_besides_acting(ppo, start):
+def test_a_step_of_the_pool_takes_two_torch_calls_besides_acting(ppo):
     calls = []
 
     class Count(TorchFunctionMode):
@@ -41,69 +40,48 @@ def test_a_step_of_the_pool_takes_two_torch_calls_besides_acting(ppo, start):
             return function(*arguments, **options or {})
 
     def count(steps):
-        run = start(ppo, num_steps=steps)
-        action = run.agent(run.envs.obs)
+        run = Rig(ppo, {"lengths": (5,)}, num_steps=steps)
+        action = torch.zeros(16, dtype=torch.int64)
         calls.clear()
         with Count():
-            run.collector.collect(lambda rows, obs: action)
+            ppo.collect(run.networks, run.groups, run.rollout, lambda _: lambda *_: action)
         return len(calls)
 
     assert count(20) - count(10) == 2 * 10
 
 
-def test_each_call_of_a_graph_runs_once_on_its_own_input(ppo, monkeypatch):
-    """With a stand-in for CUDA, whose replay reads the recorded input and writes in place."""
-    seen, recording = [], []
-    monkeypatch.setattr(torch, "cuda", mock.MagicMock())
+@pytest.mark.cuda
+def test_the_update_never_waits_for_the_gpu(ppo, small, monkeypatch):
+    def strict_update(*arguments):
+        calls.append(1)
+        torch.cuda.set_sync_debug_mode("error" if len(calls) > 2 else "default")  # once recorded
+        try:
+            return update(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
-    @contextlib.contextmanager
-    def record(graph, *rest, **options):
-        recording.append(graph)
-        yield
-        recording.clear()
-
-    def double(x):
-        out = torch.zeros(())
-        work = lambda: seen.append(x.item()) or out.copy_(2 * x)  # noqa: E731
-        if recording:
-            recording[0].replay = work
-        return out if recording else work()
-
-    torch.cuda.graph = record
-    graph = ppo.CudaGraph(double)
-    assert [graph(x).item() for x in torch.arange(7.0)] == [0, 2, 4, 6, 8, 10, 12]
-    assert seen == list(range(7))
+    calls, update = [], ppo.update
+    monkeypatch.setattr(ppo, "update", strict_update)
+    ppo.train(small(ppo, cuda=True, compile=True))
+    assert len(calls) == 4
 
 
 @pytest.mark.cuda
-def test_the_update_never_waits_for_the_gpu(ppo, start):
-    run = start(ppo, cuda=True)
-    compiled = partial(ppo.Compiled, fullgraph=True, dynamic=False)
-    run.act, run.learn = map(ppo.CudaGraph, run.bind(compiled(ppo.act), compiled(ppo.learn)))
-    run.fill()
-    run.update()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        ppo.level_values(run.networks, run.rollout, 0.9)
-        run.advantages()
-        run.update()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert run.optimizer.steps == 4 * run.args.update_epochs
+def test_a_busy_gpu_gets_every_step_into_its_own_row(ppo, small, monkeypatch):
+    def pay(toy, actions):
+        torch.cuda._sleep(20_000_000)
+        return toy.t
 
+    def collect_and_keep(networks, groups, rollout, fast):
+        collect(networks, groups, rollout, fast)
+        kept.append((rollout.obs[:, 0, 0].tolist(), rollout.reward[:-1, 0].tolist()))
 
-@pytest.mark.cuda
-def test_a_busy_gpu_gets_every_step_into_its_own_row(ppo, start):
-    run = start(ppo, toys(ppo, lengths=(99,), reward=lambda toy, actions: toy.t), cuda=True)
-    graph = ppo.CudaGraph(run.act)
-    run.act = lambda *inputs: torch.cuda._sleep(20_000_000) or graph(*inputs)
-    run.fill()
-    assert run.rollout.obs[:, 0, 0].tolist() == list(range(9))
-    assert run.rollout.reward[:-1, 0].tolist() == list(range(1, 9))
-    table = run.rollout.flat()
-    policy, value = run.networks(table.obs)
-    expected = policy.log_prob(table.action), value
-    torch.testing.assert_close((table.log_prob, table.value), expected, atol=1e-2, rtol=1e-2)
+    kept, collect = [], ppo.collect
+    monkeypatch.setattr(ppo, "collect", collect_and_keep)
+    args = small(ppo, cuda=True, compile=True, learning_rate=0, run_dir="run")
+    ppo.train(args, toys(ppo, lengths=(99,), reward=pay))
+    assert kept[0] == (list(range(9)), list(range(1, 9)))
+    assert max(curve("run", "losses/approx_kl")) < 1e-6
 
 
 @pytest.mark.cuda

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 from contextlib import ExitStack
@@ -13,7 +14,7 @@ import joblib
 import pytest
 import ranks
 import torch
-from helpers import SMALL, assert_same, checkpoint, events, python, wait_for
+from helpers import ROOT, SMALL, assert_same, checkpoint, events, python, wait_for
 
 import ppo_continuous
 import ppo_discrete
@@ -36,20 +37,35 @@ def kill_a_rank(launcher):
     os.kill(max(int(pid) for file in lists for pid in file.read_text().split()), signal.SIGKILL)
 
 
-def test_two_ranks_update_as_one_process_does(ppo, torchrun):
-    python(*torchrun, "--nproc-per-node=2", ranks.__file__, ppo.SCRIPT)
-    ranks.one_update(ppo)
-    (first, seed), (second, other_seed), (alone, _) = (
-        torch.load(f"{name}.pt") for name in ["0_of_2", "1_of_2", "0_of_1"]
-    )
+def test_two_ranks_update_as_one_process_does(torchrun):
+    python(*torchrun, "--nproc-per-node=2", ranks.__file__)
+    ranks.one_update(ppo_continuous)
+    first, second, alone = (torch.load(f"{name}.pt") for name in ["0_of_2", "1_of_2", "0_of_1"])
     assert_same(first, second)
     torch.testing.assert_close(first, alone, atol=1e-5, rtol=1e-4)
     assert first["steps"] == 3 + 1  # --target-kl stopped both after one epoch
-    assert abs(seed - other_seed) > 10**5
+
+
+def test_ranks_have_their_own_seeds_and_a_signal_saves_their_last_iteration(spawn, torchrun):
+    Path("job.py").write_text(f"""
+import os, sys; sys.path.insert(0, {str(ROOT)!r})
+import gymnasium as gym, ppo_discrete as ppo
+def make_envs(num_envs, seed):
+    open("seed" + os.environ["RANK"], "w").write(str(seed))
+    return gym.make_vec("CartPole-v1", num_envs)
+args = ppo.Args(num_envs=16, num_steps=8, compile=False, cuda=False, run_dir="run")
+ppo.train(args, make_envs, lambda numbers: print("at", int(numbers["global_step"]), flush=True))
+""")
+    job = spawn(*torchrun, "--nproc-per-node=2", "job.py")
+    next(line for line in job.stdout if line == "at 384\n")
+    job.terminate()
+    steps = ["384", *re.findall(r"^at (\d+)", job.stdout.read(), re.MULTILINE)]
+    assert checkpoint("run")["global_step"] == int(steps[-1])
+    assert abs(int(Path("seed0").read_text()) - int(Path("seed1").read_text())) > 10**5
 
 
 def test_two_ranks_learn_cartpole_and_one_process_resumes(torchrun):
-    flags = ["--no-cuda", "--total-timesteps=6e5", "--run-dir=run"]
+    flags = ["--no-cuda", "--total-timesteps=3e5", "--run-dir=run"]
     python(*torchrun, "--nproc-per-node=2", ppo_discrete.__file__, *flags)
     assert summary()["eval_return_mean"] > 400 and summary()["args"]["num_envs"] == 1024
     assert len(list(Path("run").glob("events.*"))) == 1
@@ -82,7 +98,7 @@ def test_a_dead_rank_ends_the_job(spawn, torchrun):
 
 
 def test_a_restarted_job_goes_on_from_its_checkpoint(spawn, torchrun):
-    flags = [*SMALL, "--total-timesteps=12800", "--eval-episodes=0", "--run-dir=run"]
+    flags = [*SMALL, "--total-timesteps=6400", "--eval-episodes=0", "--run-dir=run"]
     job = spawn(
         *torchrun, "--nproc-per-node=2", "--max-restarts=1", ppo_continuous.__file__, *flags
     )
@@ -92,21 +108,33 @@ def test_a_restarted_job_goes_on_from_its_checkpoint(spawn, torchrun):
     assert job.returncode == 0, output
     assert output.count("16 environments") == 2 and output.count("step 128,") == 1
     assert [event.step for event in events("run").Scalars("charts/SPS")] == list(
-        range(128, 12801, 128)
+        range(128, 6401, 128)
     )
 
 
 def test_a_restart_that_only_another_node_counted_goes_on(small, spawn, torchrun, monkeypatch):
+    """The second node's launcher saw the run begin, and the first one is a replacement."""
+    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", "launch_b/attempt_0/0/error.json")
     ppo_discrete.train(small(ppo_discrete, run_dir="run"))
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": torchrun[-1].split("=")[1], "WORLD_SIZE": "2"}
     flags, nodes = [*SMALL, "--total-timesteps=640", "--eval-episodes=0", "--run-dir=run"], []
-    for rank in "01":
-        for name, value in (job | {"RANK": rank, "TORCHELASTIC_RESTART_COUNT": rank}).items():
+    for rank, launch in ["0a", "1b"]:
+        log = f"launch_{launch}/attempt_{rank}/0/error.json"
+        for name, value in (job | {"RANK": rank, "TORCHELASTIC_ERROR_FILE": log}).items():
             monkeypatch.setenv(name, value)
         nodes.append(spawn(ppo_discrete.__file__, *flags))
     output = "".join(node.communicate(timeout=120)[0] for node in nodes)
     assert [node.returncode for node in nodes] == [0, 0], output
     assert "step 640," in output and "step 128," not in output
+
+
+def test_a_restart_after_a_refusal_does_not_take_another_run(small, torchrun):
+    ppo_discrete.train(small(ppo_discrete, run_dir="run"))
+    before = Path("run/checkpoint.pt").read_bytes()
+    job = [ppo_discrete.__file__, *SMALL, "--total-timesteps=640", "--run-dir=run"]
+    done = python(*torchrun, "--max-restarts=1", *job, check=False)
+    assert done.returncode and done.stderr.count("already holds a run") == 2
+    assert Path("run/checkpoint.pt").read_bytes() == before
 
 
 def test_ranks_share_the_cores(ppo, monkeypatch):

@@ -1,12 +1,12 @@
 """What the trainers rely on in envpool, so that an upgrade that changes it fails loudly."""
 
 import importlib
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import ROOT, SMALL, python
+from rig import SETTINGS
 
 import ppo_continuous
 import ppo_discrete
@@ -61,30 +61,28 @@ def test_only_slow_simulators_share_a_queue(monkeypatch, env_id, envs, cores, th
     assert [pool.config["num_threads"] for pool in env.pools] == threads
 
 
-def test_pools_served_in_turn_fill_their_own_columns(ppo, start):
+def test_pools_served_in_turn_fill_their_own_columns(ppo):
     """Replaying the recorded actions in one pool gives the recorded observations."""
-    run = start(ppo)
-    halves = [ppo.Envs(ppo.build_envs(run.args, 8, seed), 0) for seed in (0, 8)]
-    collector = ppo.Collector(run.networks, halves, 30)
-    rollout = collector.rollout
-    collector.collect(partial(ppo.act, run.networks, rollout.flat()))
-    env, first = pools(ppo, run.args.env_id, 16)
-    actions = [run.networks.actions.for_env(action).numpy() for action in rollout.action[:-1]]
-    obs, reward, terminated = zip(*[env.step(action)[:3] for action in actions], strict=True)
+    halves = [ppo.Pools("CartPole-v1", 8, seed, {}) for seed in (0, 8)]
+    networks = ppo.ActorCritic(4, ppo.Actions([2]), (8,))
+    args = ppo.Args(**SETTINGS | {"num_steps": 30})
+    rollout = next(ppo.ppo(args, networks, ppo.Optimizer(networks, muon=False), halves)).rollout
+    env, first = pools(ppo, "CartPole-v1", 16)
+    steps = [env.step(action[:, 0].numpy())[:3] for action in rollout.action[:-1]]
+    obs, reward, terminated = zip(*steps, strict=True)
     np.testing.assert_array_equal(rollout.obs, [first, *obs])
     np.testing.assert_array_equal(rollout.reward[:-1], reward)
     np.testing.assert_array_equal(rollout.terminated[:-1], terminated)
 
 
-def test_a_pool_that_resets_in_the_same_step_loses_no_step(start):
+def test_a_pool_that_resets_in_the_same_step_loses_no_step(rollouts):
     env_id = "Craftax-Classic-Symbolic-AutoReset-v1"
     ppo_discrete.load_egl()
     if env_id not in importlib.import_module("envpool").list_all_envs():
         pytest.skip("needs envpool 1.2.7")
-    run = start(ppo_discrete, env_id=env_id, env_kwargs={"max_episode_steps": 3})
-    run.fill()
-    assert run.rollout.valid[:-1].all()
-    assert run.rollout.terminated[:-1, 0].nonzero().flatten().tolist() == [2, 5]
+    (rollout,) = rollouts(ppo_discrete, env_id=env_id, env_kwargs={"max_episode_steps": 3})
+    assert rollout.valid[:-1].all()
+    assert rollout.terminated[:-1, 0].nonzero().flatten().tolist() == [2, 5]
 
 
 def test_training_survives_a_picture_drawn_before_the_first_update():

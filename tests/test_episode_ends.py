@@ -1,11 +1,12 @@
 """Time limits, terminations and the filler step."""
 
-import numpy as np
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode
 from helpers import assert_same, checkpoint, curve
-from toys import toys
+from toys import Toy, action_space_for, toys
+
+import ppo_continuous
 
 MODES = [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP]
 
@@ -20,13 +21,26 @@ def test_the_value_of_a_reward_of_one_for_five_steps(ppo, small, mode, terminate
     assert learnt.item() == pytest.approx(value, rel=0.01)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_a_time_limit_bootstraps_from_the_final_observation(ppo, start, mode):
-    run = start(ppo, toys(ppo, mode=mode), gamma=0.9)
-    run.fill()
-    first, final = run.agent.value(torch.tensor([[0.0, 7.0], [5.0, 7.0]]))
-    assert abs(first - final) > 0.01
-    torch.testing.assert_close(run.rollout.target[4], (1 + 0.9 * final).expand(16))
+@pytest.mark.parametrize(
+    ("mode", "keeps_final", "step"),
+    [(MODES[0], True, 5), (MODES[1], True, 5), (MODES[1], False, 4)],
+)
+def test_a_time_limit_bootstraps_from_the_last_observation_kept(
+    ppo, trained, rollouts, mode, keeps_final, step
+):
+    class Forgetful(Toy):
+        def step(self, actions):
+            return *super().step(actions)[:4], {}
+
+    def make_envs(num_envs, seed):
+        return (Toy if keeps_final else Forgetful)(num_envs, action_space_for(ppo), mode=mode)
+
+    agent = trained(ppo, make_envs, run_dir="old")
+    (rollout,) = rollouts(ppo, make_envs, init_from="old", gamma=0.9)
+    values = agent.value([[t, 7.0] for t in range(6)])
+    assert values.diff().abs().min() > 1e-3
+    torch.testing.assert_close(rollout.target[4], (1 + 0.9 * values[step]).expand(16))
+    assert curve("run", "charts/reward_per_step") == pytest.approx([1])  # and no V in it
 
 
 def test_what_the_filler_step_pays_changes_nothing(ppo, small):
@@ -38,28 +52,20 @@ def test_what_the_filler_step_pays_changes_nothing(ppo, small):
     assert curve("plenty", "charts/reward_per_step") == [1, 1, 1, 1]
 
 
-def test_an_end_on_the_last_step_makes_the_next_rollout_begin_with_a_filler(ppo, start):
-    run = start(ppo, toys(ppo, lengths=(8, 100)))
-    run.fill()
-    assert run.rollout.valid[:-1].all()
-    run.fill()
-    assert run.rollout.valid[0].tolist() == [False, True] * 8
-    assert run.rollout.valid[1:-1].all()
+def test_an_end_on_the_last_step_makes_the_next_rollout_begin_with_a_filler(ppo, rollouts):
+    first, second = rollouts(ppo, toys(ppo, lengths=(8, 100)), total_timesteps=256)
+    assert first.valid[:-1].all() and second.valid[1:-1].all()
+    assert second.valid[0].tolist() == [False, True] * 8
 
 
-def test_first_episodes_are_cut_so_that_they_do_not_run_in_step(start, small):
-    import ppo_continuous as ppo
-
-    run = start(ppo, num_envs=64, num_steps=200)
-    run.fill()
-    assert len(np.unique(run.envs.tally.lengths)) == 16
-    assert (~run.rollout.valid[:-1]).sum(0).max() == 1
+def test_first_episodes_are_cut_so_that_they_do_not_run_in_step(rollouts):
+    sizes = {"num_envs": 64, "num_steps": 200, "total_timesteps": 64 * 400, "update_epochs": 1}
+    rollout, _ = rollouts(ppo_continuous, **sizes)
+    assert len((~rollout.valid).int().argmax(0).unique()) == 16
+    assert (~rollout.valid[:-1]).sum(0).max() == 1
     # Every valid row is a real transition: Pendulum's angle follows from its speed.
-    obs = run.rollout.obs
-    valid = run.rollout.valid[:-1] & (obs[1:, :, 2].abs() < 8)  # the speed shown is clipped at 8
+    obs = rollout.obs
+    valid = rollout.valid[:-1] & (obs[1:, :, 2].abs() < 8)  # the speed shown is clipped at 8
     angle = torch.atan2(obs[..., 1], obs[..., 0])
     assert (angle[:-1] + 0.05 * obs[1:, :, 2] - angle[1:])[valid].div(2).sin().abs().max() < 1e-4
-    ppo.train(small(ppo, num_envs=64, num_steps=100, total_timesteps=64 * 400, run_dir="run"))
-    assert np.unique(curve("run", "charts/episodic_length")).tolist() == [
-        200
-    ]  # cuts are not logged
+    assert set(curve("run", "charts/episodic_length")) == {200}  # cuts are not logged

@@ -10,11 +10,9 @@ import ppo_continuous as ppo
 
 
 def penalty(mean, std, progress):
-    ones = torch.ones(len(mean))
-    actions = ppo.Actions(-3 * ones, 5 * ones)
-    actions.log_std.data = torch.tensor(std).log()
-    actions.move_fence(progress)
-    return actions(torch.tensor([mean]), None).beyond_fence().item()
+    args = ppo.Args(fence_coef=2)
+    args.progress = torch.tensor(float(progress))
+    return ppo.Policy(torch.tensor([mean]), torch.tensor(std).log()).penalty(args).item() / 2
 
 
 @pytest.mark.parametrize(
@@ -61,17 +59,15 @@ def test_a_mean_stays_near_the_bound_that_pays_best(small, fence_coef, low, high
 
 
 @pytest.mark.parametrize(
-    ("high", "given", "used"), [(2, {}, 1), (np.inf, {}, 0), (np.inf, {"fence_coef": 1}, 1)]
+    ("high", "given", "right"), [(2, {}, 1), (np.inf, {}, 0), (np.inf, {"fence_coef": 1}, 1)]
 )
-def test_unbounded_actions_have_no_fence_unless_asked(start, high, given, used):
+def test_unbounded_actions_have_no_fence_unless_asked(used, high, given, right):
     space = gym.spaces.Box(np.float32([-2, -2]), np.float32([2, high]))
-    assert start(ppo, toys(ppo, action_space=space), **given).args.fence_coef == used
-
-
-def test_images_have_no_fence(start):
-    assert start(ppo, env_id="CarRacing-v3", num_envs=1).args.fence_coef == 0
+    assert used(ppo, toys(ppo, action_space=space), **given)["fence_coef"] == right
 
 
 def test_a_negative_weight_is_refused(small):
-    with pytest.raises(ppo.RunError, match="--fence-coef is -1: it must be 0 or more"):
+    with pytest.raises(
+        ppo.RunError, match="--fence-coef is -1: it must be greater than or equal to 0"
+    ):
         ppo.train(small(ppo, fence_coef=-1))

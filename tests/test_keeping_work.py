@@ -4,6 +4,7 @@ import errno
 import gc
 import os
 import signal
+import threading
 import time
 import weakref
 
@@ -102,7 +103,7 @@ def test_a_signal_that_also_ends_the_environments_workers_loses_no_iteration(ppo
 
 def test_ctrl_c_spares_the_environments_workers(ppo, small):
     def make_envs(num_envs, seed):
-        built.append(gym.make_vec(ppo.Args().env_id, num_envs, "async"))
+        built.append(gym.make_vec("CartPole-v1", num_envs, "async"))
         return built[-1]
 
     def interrupt_the_workers(numbers):
@@ -138,16 +139,81 @@ ppo.main()
 
 
 def test_a_finished_run_holds_on_to_nothing(ppo, small, monkeypatch):
-    def remember(*arguments, **options):
-        rollout = allocate(*arguments, **options)
-        held.extend([weakref.ref(rollout.obs), weakref.ref(arguments[0])])
-        return rollout
+    def remember(networks, groups, rollout, fast):
+        held[:] = weakref.ref(rollout.obs), weakref.ref(networks)
+        collect(networks, groups, rollout, fast)
 
-    held, allocate = [], ppo.allocate_rollout
-    monkeypatch.setattr(ppo, "allocate_rollout", remember)
+    held, collect = [], ppo.collect
+    monkeypatch.setattr(ppo, "collect", remember)
     gc.disable()  # it must not wait for a collection
     try:
         ppo.train(small(ppo, eval_episodes=1), on_iteration=lambda numbers: True)
         assert [reference() is None for reference in held] == [True, True]
     finally:
         gc.enable()
+
+
+def test_a_signal_ends_a_run_whose_environment_hangs(ppo, small, number):
+    def pay(toy, actions):
+        if len(toy.actions) == 28:
+            threading.Timer(0.1, os.kill, [os.getpid(), number]).start()
+            time.sleep(1000)
+        return 1
+
+    with pytest.raises(KeyboardInterrupt):
+        ppo.train(small(ppo, run_dir="run"), toys(ppo, reward=pay))
+    assert checkpoint("run")["global_step"] == 384
+
+
+def test_a_signal_during_the_last_save_loses_nothing(ppo, small, number, monkeypatch):
+    def interrupt_twice(descriptor):
+        if signals:
+            signal.raise_signal(signals.pop())
+
+    signals = []
+    monkeypatch.setattr(os, "fsync", interrupt_twice)
+    at_the_end = lambda x: signals.extend([number] * 2 * (x["global_step"] == 512))  # noqa: E731
+    with pytest.raises(KeyboardInterrupt):
+        ppo.train(small(ppo, run_dir="run"), on_iteration=at_the_end)
+    assert checkpoint("run")["global_step"] == 512 and not signals
+
+
+def test_a_run_is_saved_before_an_evaluation_and_before_its_environments_close(ppo, small):
+    def make_envs(num_envs, seed):
+        env = toys(ppo)(num_envs, seed)
+        if num_envs > 1:
+            env.close = lambda: seen.append((num_envs, checkpoint("run")["global_step"]))
+        return env
+
+    seen = []
+    ppo.train(small(ppo, run_dir="run", eval_episodes=2, eval_every=384), make_envs)
+    assert seen[:2] == [(2, 384), (16, 512)]
+
+
+def test_a_worker_that_dies_ends_the_run_with_its_work_saved(ppo, small):
+    class Mortal(gym.Wrapper):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            return os._exit(139) if self.steps == 20 else super().step(action)
+
+    def make_envs(num_envs, seed):
+        kinds = [gym.Wrapper] * (num_envs - 1) + [Mortal]
+        return gym.vector.AsyncVectorEnv([lambda x=x: x(gym.make("Acrobot-v1")) for x in kinds])
+
+    with pytest.raises(EOFError):
+        ppo.train(small(ppo, num_envs=3, run_dir="run"), make_envs)
+    assert checkpoint("run")["global_step"] == 48
+
+
+def test_a_run_that_was_stopped_while_scoring_is_scored_by_its_resume(ppo, small, number):
+    def pay(toy, actions):
+        if toy.num_envs == 2:
+            signal.raise_signal(number)
+        return 1
+
+    with pytest.raises(KeyboardInterrupt):
+        ppo.train(small(ppo, eval_episodes=2, eval_every=1e9, run_dir="run"), toys(ppo, reward=pay))
+    summary = ppo.train(ppo.Args(resume="run"), toys(ppo))
+    assert summary["eval_return_mean"] == 5 and summary["steps_per_second"] > 0

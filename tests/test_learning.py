@@ -5,14 +5,15 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import curve, python
+from helpers import both, curve, python
 
 import ppo_discrete
 
 
+@both
 def test_a_script_copied_alone_learns_on_the_compiled_path(ppo):
     name = Path(shutil.copy(ppo.__file__, ".")).name
-    done = python(name, "--total-timesteps", "1.5e6", "--run-dir", "run", env={"PYTHONPATH": ""})
+    done = python(name, "--total-timesteps", "1.5M", "--run-dir", "run", env={"PYTHONPATH": ""})
     summary = json.loads(Path("run/summary.json").read_text())
     assert summary["eval_return_mean"] > (450 if ppo is ppo_discrete else -250)
     assert summary["args"]["num_envs"] >= 1024
@@ -21,6 +22,6 @@ def test_a_script_copied_alone_learns_on_the_compiled_path(ppo):
 
 @pytest.mark.parametrize("algorithm", ["actor_critic", "importance_sampling", "ppo"])
 def test_each_algorithm_learns_cartpole(algorithm):
-    rest = {"compile": False, "bf16": False, "eval_episodes": 0, "run_dir": "run"}
+    rest = {"compile": False, "bf16": False, "eval_episodes": 10, "run_dir": "run"}
     ppo_discrete.train(ppo_discrete.Args(algorithm=algorithm, total_timesteps=5e5, **rest))
-    assert max(curve("run", "charts/episodic_return")) > 60
+    assert max(curve("run", "eval/episodic_return")) > 60

@@ -5,7 +5,8 @@ import math
 
 import pytest
 import torch
-from toys import toys
+from helpers import both
+from rig import Rig
 
 ALGORITHMS = ["actor_critic", "importance_sampling", "ppo"]
 
@@ -30,17 +31,15 @@ def test_the_six_regions_of_the_clipped_objective(ppo, advantage, ratio, value, 
     assert log_prob.grad.item() == pytest.approx(slope)
 
 
-def test_the_algorithms_share_their_gradient_at_ratio_one(ppo, start):
-    run = start(ppo)
-    run.fill()
-    batch = run.rollout.flat()
-    weights = dict(run.networks.named_parameters())
-    gradient = torch.func.grad(run.loss, has_aux=True)
-    each = [run.settings._replace(algorithm=name) for name in ALGORITHMS]
-    first, *others = (gradient(weights, batch, settings)[0] for settings in each)
-    assert first["actor_head.weight"].abs().max() > 0.1
-    for other in others:
-        torch.testing.assert_close(other, first, rtol=1e-4, atol=1e-4)
+@both
+def test_the_algorithms_share_their_gradient_at_ratio_one(ppo):
+    run = Rig(ppo).fill()
+    gradients = []
+    for run.args.algorithm in ALGORITHMS:
+        total, _ = run.loss(run.batch())
+        gradients.append(torch.autograd.grad(total.sum(), run.networks.actor_head.weight)[0])
+    assert gradients[0].abs().max() > 0.1
+    torch.testing.assert_close(gradients[1:], gradients[:-1], rtol=1e-4, atol=1e-4)
 
 
 def trajectories(ppo, theta):
@@ -56,7 +55,7 @@ def trajectories(ppo, theta):
     for later_states in itertools.product([0, 1], repeat=2):
         states = torch.tensor([0, *later_states]).expand_as(actions)
         out = theta[states.flatten()]
-        policy = ppo.Policy(*[out[:, None]] if discrete else [out[:, :1], out[:, 1:] / 4, None])
+        policy = ppo.Policy(*[out[:, None]] if discrete else [out[:, :1], out[:, 1:] / 4])
         to_one = 0.5 + 0.4 * torch.sin(actions[:, :2].double() - 0.5)
         moves = to_one.where(states[:, 1:] == 1, 1 - to_one).prod(1) * width**3
         returns = (torch.cos(actions.double() + states) + 2 * states).sum(1)
@@ -68,6 +67,7 @@ OLD = torch.tensor([[0.3, -0.2], [-0.5, 0.4]], dtype=torch.float64)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@both
 def test_at_ratio_one_the_gradient_is_that_of_the_true_return(ppo, algorithm):
     theta = OLD.clone().requires_grad_()
     log_prob, moves, returns = trajectories(ppo, theta)
@@ -81,6 +81,7 @@ def test_at_ratio_one_the_gradient_is_that_of_the_true_return(ppo, algorithm):
     torch.testing.assert_close(estimate, true, rtol=1e-5, atol=1e-5)
 
 
+@both
 def test_the_product_of_ratios_gives_the_new_policys_return(ppo):
     old, moves, returns = trajectories(ppo, OLD)
     new = trajectories(ppo, OLD.flip(0))[0]
@@ -91,6 +92,7 @@ def test_the_product_of_ratios_gives_the_new_policys_return(ppo):
     assert weighted.item() == pytest.approx(true.item())
 
 
+@both
 def test_samples_and_entropy_follow_the_distribution(ppo):
     out = torch.tensor([[0.5, -1.0, 0.0]]).expand(40_000, 3)
     if ppo.SCRIPT == "ppo_discrete":
@@ -99,7 +101,7 @@ def test_samples_and_entropy_follow_the_distribution(ppo):
             torch.distributions.Categorical(logits=out[:, None]),
         )
     else:
-        policy = ppo.Policy(out, out[0], fence=None)
+        policy = ppo.Policy(out, out[0])
         reference = torch.distributions.Normal(out, out.exp())
     action = policy.sample()
     torch.testing.assert_close(policy.log_prob(action), reference.log_prob(action).sum(1))
@@ -107,12 +109,25 @@ def test_samples_and_entropy_follow_the_distribution(ppo):
     assert abs(policy.log_prob(action).mean() + policy.entropy()[0]) < 0.02
 
 
+@both
 @pytest.mark.parametrize("valid_rows", [0, 1])
-def test_a_minibatch_with_almost_no_valid_rows_stays_finite(ppo, start, valid_rows):
-    run = start(ppo, toys(ppo))
-    run.fill()
+def test_a_minibatch_with_almost_no_valid_rows_stays_finite(ppo, valid_rows):
+    run = Rig(ppo).fill()
     run.rollout.valid.view(-1)[valid_rows:] = False
     run.advantages()
-    run.optimizer.learning_rate.fill_(1e-3)
-    metrics, _ = run.update()
-    assert all(x.isfinite().all() for x in [*metrics, *run.agent.parameters()])
+    assert all(x.isfinite().all() for x in [*run.update().values(), *run.networks.parameters()])
+
+
+def test_a_term_has_one_number_for_each_sample_or_one_for_all(ppo, monkeypatch):
+    def add(term):
+        def loss(networks, batch, args):
+            total, logged = usual(networks, batch, args)
+            return total + term(total), logged | {"mine": term(total)}
+
+        monkeypatch.setattr(ppo, "loss", loss)
+        return Rig(ppo).fill().update()["mine"]
+
+    usual = ppo.loss
+    assert add(lambda total: torch.tensor(3.0)) == 3
+    with pytest.raises(RuntimeError, match="expand"):  # a column would broadcast to a square
+        add(lambda total: total[:, None])

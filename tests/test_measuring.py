@@ -1,6 +1,8 @@
 """Evaluation, logs and the summary."""
 
 import contextlib
+import dataclasses
+import itertools
 import json
 import os
 import pty
@@ -8,30 +10,31 @@ import re
 import subprocess
 import sys
 import termios
+from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.vector import AutoresetMode
 from helpers import SMALL, curve, events
-from toys import toys
+from toys import Toy, toys
 
 import ppo_continuous
-import ppo_discrete
 
 
 @pytest.mark.parametrize("episodes", [8, 48, 50])
-def test_evaluation_does_not_favour_short_episodes(ppo, start, episodes):
-    run = start(ppo, toys(ppo))
-    scores = ppo.evaluate(run.agent, toys(ppo, lengths=(10, 1000)), episodes, run.args)
+def test_evaluation_does_not_favour_short_episodes(ppo, small, episodes):
+    args = small(ppo, total_timesteps=1, eval_episodes=episodes)
+    scores = ppo.train(args, toys(ppo, lengths=(10, 1000)))
     assert scores["eval_episodes"] == episodes
     assert scores["eval_length_mean"] == scores["eval_return_mean"] == pytest.approx(505)
 
 
-def test_evaluation_ends_on_a_task_that_never_does(ppo, start, monkeypatch):
+def test_evaluation_ends_on_a_task_that_never_does(ppo, small, monkeypatch):
     monkeypatch.setattr(ppo, "EVAL_STEP_LIMIT", 50)
-    run = start(ppo, toys(ppo))
-    scores = ppo.evaluate(run.agent, toys(ppo, lengths=(10, 10**9)), 4, run.args)
+    scores = ppo.train(small(ppo, eval_episodes=4), toys(ppo, lengths=(10, 10**9)))
     assert (scores["eval_episodes"], scores["eval_return_mean"]) == (4, 30)
 
 
@@ -46,7 +49,7 @@ def test_progress_shows_before_any_episode_ends(ppo, small, capsys):
     assert curve("run", "charts/reward_per_step") == [1] * 4
     assert "charts/episodic_return" not in events("run").Tags()["scalars"]
     out, err = capsys.readouterr()
-    assert "no episode ended, reward/step 1" in out and "on cpu" in out
+    assert "steps/s, reward/step 1" in out and "on cpu" in out
     assert "\r" not in out and not err
 
 
@@ -56,10 +59,41 @@ def test_the_step_count_is_rounded_up_to_whole_batches(ppo, small, asked, done):
     assert summary["global_step"] == summary["args"]["total_timesteps"] == done
 
 
-def test_seeds_share_no_environment(ppo, start):
-    runs = [start(ppo, seed=seed, num_envs=512) for seed in (1, 2)]
-    states = torch.cat([torch.as_tensor(run.envs.obs) for run in runs])
-    assert len(states.unique(dim=0)) == 1024
+def test_seeds_share_no_environment(ppo, rollouts):
+    runs = [rollouts(ppo, seed=seed, num_envs=512, run_dir=f"run{seed}") for seed in (1, 2)]
+    assert len(torch.cat([rollout.obs[0] for (rollout,) in runs]).unique(dim=0)) == 1024
+
+
+class Lottery(Toy):
+    """Each episode lasts 5 steps or 100, whatever is played."""
+
+    def __init__(self, num_envs, seed, mode):
+        super().__init__(num_envs, gym.spaces.Discrete(2), terminates=True, mode=mode)
+        self.random = np.random.default_rng(seed)
+
+    def observe(self):
+        drawn = self.random.choice([5, 100], self.num_envs)
+        self.lengths = np.where(self.t == 0, drawn, self.lengths)
+        return super().observe()
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_the_training_return_is_not_that_of_the_first_episodes_to_end(ppo, small, mode):
+    args = small(ppo, num_envs=1024, total_timesteps=3e5, update_epochs=1, hidden_sizes=(2,))
+    ppo.train(args, partial(Lottery, mode=mode))
+    returns = curve(args.run_dir, "charts/episodic_return")
+    assert len(returns) > 5 and returns == pytest.approx([52.5] * len(returns), rel=0.25)
+
+
+def test_the_closing_evaluation_also_scores_sampled_actions(ppo, small):
+    """Repeating an action pays nothing, and all observations look alike."""
+
+    def pay(toy, actions):
+        return actions != toy.actions[-2] if len(toy.actions) > 1 else 0
+
+    envs = toys(ppo, lengths=(101,), clock=False, reward=pay)
+    summary = ppo.train(small(ppo, eval_episodes=16, total_timesteps=1), envs)
+    assert summary["eval_return_mean"] == 0 and 55 < summary["eval_sampled_return_mean"] < 75
 
 
 def test_the_tags_and_the_summary(ppo, small):
@@ -88,20 +122,61 @@ def test_a_summary_has_the_same_keys_without_an_evaluation(ppo, small):
 def test_the_default_folder_is_named_after_the_run(ppo, small):
     ppo.train(small(ppo, run_dir=None, exp_name="trial", seed=7))
     (checkpoint,) = Path("runs").glob("*/checkpoint.pt")
-    assert checkpoint.parent.name.split("__")[:3] == [ppo.Args().env_id, "trial", "7"]
+    assert checkpoint.parent.name.split("__")[:3] == ["CartPole-v1", "trial", "7"]
 
 
-def test_atari_learns_from_lives_and_logs_whole_games(start):
-    ppo = ppo_discrete
-    run = start(ppo, env_id="SpaceInvaders-v5", num_envs=1, num_steps=900)
-    run.fill()
-    assert run.rollout.obs.dtype == torch.uint8
-    tally = run.envs.tally
-    games, score = tally.counts["charts/episodic_return"], tally.sums["charts/episodic_return"]
-    assert 1 <= games <= run.rollout.terminated.sum() // 3  # a game has three lives
-    assert run.rollout.reward.max() == 1
-    total = score + tally.returns[0]  # an alien is worth 5 to 30 points
-    assert total % 5 == 0 and total >= 5 * run.rollout.reward.sum() > 0
+TINY_FRAMES = {"img_height": 8, "img_width": 8, "stack_num": 1}  # so that no convolution runs
+
+
+def test_atari_learns_from_lives_and_logs_whole_games(ppo, rollouts):
+    task = {"env_id": "SpaceInvaders-v5", "env_kwargs": TINY_FRAMES}
+    (rollout,) = rollouts(ppo, num_envs=1, num_steps=1100, **task)
+    assert rollout.obs.dtype == torch.uint8 and rollout.reward.max() == 1
+    (length,) = curve("run", "charts/episodic_length")
+    (score,) = curve("run", "charts/episodic_return")
+    lives = rollout.terminated[:, 0].nonzero()[:, 0] + 1
+    games = len(lives) // 3
+    assert games * (length + 3) - 1 == lives[3 * games - 1]  # a reset after each of three lives
+    assert games * score >= 5 * rollout.reward[: lives[3 * games - 1]].sum() > 0  # 5 to 30 a hit
+
+
+def test_an_atari_game_that_ends_during_a_reset_is_scored_by_itself(ppo, small):
+    class Counting(gym.vector.VectorWrapper):
+        def step(self, actions):
+            *rest, info = self.env.step(actions)
+            lives.append(int(info["lives"][0]))
+            ends.append(int(info["terminated"][0]))
+            return *rest, info
+
+    def make_envs(num_envs, seed):
+        options = TINY_FRAMES | {"episodic_life": True, "seed": 2}
+        return Counting(envpool.make_gymnasium("RoadRunner-v5", num_envs=num_envs, **options))
+
+    ppo.load_egl()
+    import envpool
+
+    lives, ends = [], []
+    args = small(ppo, num_envs=1, num_steps=32, total_timesteps=6000, learning_rate=0)
+    ppo.train(dataclasses.replace(args, update_epochs=1), make_envs)
+    games = sum(after > before for before, after in itertools.pairwise(lives))
+    assert len(curve(args.run_dir, "charts/episodic_return")) in (games, games + 1)
+    assert games > sum(ends)  # so some ended unannounced
+
+
+def test_only_atari_is_scored_as_atari(ppo, small):
+    class Lookalike(Toy):
+        def step(self, actions):
+            ones = np.ones(self.num_envs)
+            return *super().step(actions)[:4], {
+                "lives": ones,
+                "reward": 9 * ones,
+                "terminated": ones,
+            }
+
+    summary = ppo.train(
+        small(ppo, eval_episodes=2), lambda n, _: Lookalike(n, gym.spaces.Discrete(2))
+    )
+    assert summary["eval_return_mean"] == 5
 
 
 def test_a_terminal_gets_a_progress_bar():
@@ -117,56 +192,6 @@ def test_a_terminal_gets_a_progress_bar():
     assert process.wait() == 0
     assert all(part in shown.decode() for part in ["\r", "100%", "left", "steps/s", "return -"])
     assert max(map(len, re.split("[\r\n]", shown.decode()))) <= 80
-
-
-@pytest.mark.parametrize(("given", "used"), [({}, 0.99), ({"gamma": 0.997}, 0.997)])
-def test_images_have_their_own_discount_unless_one_is_given(ppo, start, given, used):
-    pixels = "Pong-v5" if ppo is ppo_discrete else "CarRacing-v3"
-    assert start(ppo, env_id=pixels, num_envs=1, **given).args.gamma == used
-
-
-@pytest.mark.parametrize(
-    ("given", "epochs", "kl"),
-    [
-        ({}, 2, 0.02),
-        ({"update_epochs": 4}, 4, 0.02),
-        ({"learning_rate": 1e-3}, 2, 0),
-        ({"optimizer": "adam"}, None, 0),
-        ({"optimizer": "adam", "adaptive_kl": 0.01}, None, 0.01),
-    ],
-)
-def test_images_get_two_steered_epochs_with_muon_but_not_with_adam(ppo, given, epochs, kl):
-    pixels = "Pong-v5" if ppo is ppo_discrete else "CarRacing-v3"
-    args, _ = ppo.prepare(ppo.Args(env_id=pixels, num_envs=1, compile=False, **given), None)
-    assert (args.update_epochs, args.adaptive_kl) == (epochs or ppo.Args().update_epochs, kl)
-
-
-@pytest.mark.parametrize(
-    ("given", "used"),
-    [({}, 0.06), ({"env_id": "Hopper-v4"}, 0.02), ({"ent_coef": 0.005}, 0.005)],
-)
-def test_the_entropy_bonus_is_shared_among_an_actions_parts_unless_given(start, given, used):
-    assert start(ppo_continuous, num_envs=1, **given).args.ent_coef == pytest.approx(used)
-
-
-@pytest.mark.parametrize(
-    ("given", "used"),
-    [({}, 0.01), ({"env_id": "Taxi-v3"}, 0.03), ({"env_id": "Taxi-v3", "ent_coef": 0.01}, 0.01)],
-)
-def test_numbered_states_get_a_larger_entropy_bonus_unless_one_is_given(start, given, used):
-    assert start(ppo_discrete, num_envs=1, **given).args.ent_coef == used
-
-
-@pytest.mark.parametrize(
-    ("given", "used"),
-    [
-        ({}, True),
-        ({"env_id": "CarRacing-v3"}, False),
-        ({"env_id": "CarRacing-v3", "level_values": True}, True),
-    ],
-)
-def test_values_are_levelled_for_vectors_and_for_images_only_if_asked(start, given, used):
-    assert start(ppo_continuous, num_envs=1, **given).args.level_values is used
 
 
 def test_metaworld_shows_its_success_rate(small, capsys):

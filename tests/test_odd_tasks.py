@@ -3,7 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import assert_same, checkpoint
+from helpers import assert_same, both, checkpoint
 from toys import Toy, action_space_for, toys
 
 
@@ -36,6 +36,7 @@ def test_observations_and_rewards_at_any_scale(ppo, small, shown, paid):
 
 
 @pytest.mark.parametrize("junk", [np.nan, np.inf, 1e30])
+@both
 def test_junk_in_rows_without_weight_changes_nothing(ppo, small, junk):
     class Junk(Toy):
         def observe(self):
@@ -49,25 +50,25 @@ def test_junk_in_rows_without_weight_changes_nothing(ppo, small, junk):
     assert_same(checkpoint("junk")["agent"], checkpoint("clean")["agent"])
 
 
-def test_the_step_limit_holds_for_each_episode_of_an_endless_task(ppo, start, monkeypatch):
+def test_the_step_limit_holds_for_each_episode_of_an_endless_task(ppo, small, monkeypatch):
     monkeypatch.setattr(ppo, "EVAL_STEP_LIMIT", 50)
-    run = start(ppo, toys(ppo), num_envs=1)
-    scores = ppo.evaluate(run.agent, toys(ppo, lengths=(10**9,)), 3, run.args)
+    args = small(ppo, num_envs=1, total_timesteps=1, eval_episodes=3)
+    scores = ppo.train(args, toys(ppo, lengths=(10**9,)))
     assert (scores["eval_episodes"], scores["eval_length_mean"]) == (3, 50)
 
 
-def test_a_prime_number_of_episodes_uses_every_environment(ppo, start):
-    run, envs = start(ppo, toys(ppo), num_envs=64), toys(ppo)
-    assert ppo.evaluate(run.agent, envs, 67, run.args)["eval_episodes"] == 67
-    assert [(env.num_envs, len(env.actions)) for env in envs.built] == [(64, 11)]
-
-
-@pytest.mark.parametrize("inside", [False, True])
-def test_a_normalising_wrapper_gets_a_warning(ppo, small, inside):
+@pytest.mark.parametrize("kind", ["envpool", "sync", "async"])
+def test_a_longer_limit_of_the_tasks_own_is_played_out(ppo, small, monkeypatch, kind):
     def make_envs(num_envs, seed):
-        wrappers = [gym.wrappers.NormalizeObservation] * inside
-        env = gym.make_vec(ppo.Args().env_id, num_envs, "sync", wrappers=wrappers)
-        return env if inside else gym.wrappers.vector.NormalizeObservation(env)
+        return gym.make_vec("MountainCar-v0", num_envs, kind)
 
-    with pytest.warns(UserWarning, match="normalises by itself"):
-        ppo.train(small(ppo, total_timesteps=1), make_envs)
+    monkeypatch.setattr(ppo, "EVAL_STEP_LIMIT", 50)
+    args = small(ppo, env_id="MountainCar-v0", num_envs=1, total_timesteps=1, eval_episodes=1)
+    assert ppo.train(args, None if kind == "envpool" else make_envs)["eval_length_mean"] == 200
+
+
+def test_a_prime_number_of_episodes_uses_every_environment(ppo, small):
+    envs = toys(ppo)
+    args = small(ppo, num_envs=64, total_timesteps=1, eval_episodes=67)
+    assert ppo.train(args, envs)["eval_episodes"] == 67
+    assert [(env.num_envs, len(env.actions)) for env in envs.built[2:]] == [(64, 11), (17, 5)]

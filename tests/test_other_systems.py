@@ -37,7 +37,6 @@ def test_a_run_needs_nothing_of_linux(ppo, platform, error):
     flags = ["--num-envs=128", "--total-timesteps=1", "--eval-episodes=1", "--run-dir=run"]
     python("-c", code, *SMALL, *flags, env=env)
     assert checkpoint("run")["global_step"] == 1024
-    assert "--gamma" in python("-c", code, "--help", env=env).stdout
 
 
 def test_help_prints_where_there_is_no_greek(ppo):

@@ -1,5 +1,6 @@
 """The code in docs/recipes.md, run as it stands."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 import optuna
 import pytest
 import torch
-from helpers import ROOT, checkpoint, python
+from helpers import ROOT, assert_same, both, checkpoint, curve, edited, python
 
 import ppo_continuous
 import ppo_discrete
@@ -52,40 +53,66 @@ def test_a_sweep_prunes(cook, monkeypatch):
     assert study.best_value > 40 and "PRUNED" in [trial.state.name for trial in study.trials]
 
 
-def train_a_copy(text, *flags):
-    Path("mine.py").write_text(text)
-    python("mine.py", "--optimizer=adam", "--eval-episodes=20", *flags)
+def test_settings_from_a_file(cook):
+    assert cook("Settings from a file")["again"]["global_step"] == 24_576
+    assert_same(checkpoint("runs/again")["agent"], checkpoint("runs/first")["agent"])
 
 
-def test_an_optimiser_of_torchs_trains_compiled_and_resumes():
-    text = Path(ppo_discrete.__file__).read_text().replace("fullgraph=True", "fullgraph=False")
-    old = text[text.index("class Optimizer(") : text.index("def learn(")]
-    text = text.replace(old, recipe("Any optimiser"))
-    train_a_copy(text, "--total-timesteps=163840", "--learning-rate=1e-3", "--run-dir=run")
-    train_a_copy(text, "--total-timesteps=245760", "--resume=run", "--no-compile")
+def edits_of(heading):
+    """A diff's (old, new) texts, and how many lines it changes."""
+    hunks = [hunk.splitlines(keepends=True) for hunk in recipe(heading).split("@@\n")]
+    edits = [["".join(x[1:] for x in hunk if x[0] != mark) for mark in "+-"] for hunk in hunks]
+    return edits, sum(line[0] in "+-" for hunk in hunks for line in hunk)
+
+
+def test_a_new_term_trains_compiled_and_has_its_flag_and_its_curve(ppo):
+    edits, lines = edits_of("A new term")
+    first_part = Path(ppo.__file__).read_text().split("# ==== Part 2.")[0]
+    assert lines <= 4 and all(old in first_part for old, _ in edits)
+    copy = edited(ppo, *edits)
+    flags = "--num-envs 64 --num-steps 8 --total-timesteps 4k --eval-episodes 0 --optimizer adam"
+    for weight in ["0", "100"]:
+        more = ["--learning-rate=3e-3", "--kl-coef", weight, "--run-dir", weight]
+        copy.train(copy.parse(flags.split() + more))
+    free, held = (sum(curve(weight, "losses/kl_penalty")) for weight in ["0", "100"])
+    assert 0 < held < free / 3
+
+
+def test_a_new_head_trains_compiled_from_a_run_that_lacks_it(small):
+    edits, lines = edits_of("A new head")
+    assert lines <= 15 and edited(ppo_discrete, *edits)
+    ppo_continuous.train(small(ppo_continuous, run_dir="plain"))
+    copy = edited(ppo_continuous, *edits)
+    rest = {"init_from": "plain", "optimizer": "adam", "total_timesteps": 128 * 20, "aux_coef": 1}
+    copy.train(small(copy, run_dir="still", learning_rate=0, **rest))
+    copy.train(small(copy, run_dir="moved", compile=True, **rest))
+    plain, still, moved = (checkpoint(name)["agent"] for name in ["plain", "still", "moved"])
+    assert_same(still["networks.actor.0.weight"], plain["networks.actor.0.weight"])
+    assert (moved["networks.aux_head.weight"] - still["networks.aux_head.weight"]).std() > 0.005
+    assert curve("moved", "losses/aux_loss")[-1] < curve("still", "losses/aux_loss")[-1] / 3
+    assert copy.load_agent("moved").networks.aux_head.out_features == 3
+
+
+def test_an_optimiser_of_torchs_trains_compiled_and_resumes(ppo):
+    edits = (
+        (inspect.getsource(ppo.Optimizer), recipe("Any optimiser")),
+        ("=True, dyn", "=False, dyn"),
+    )
+    copy = edited(ppo, *edits)
+    copy.train(
+        copy.Args(total_timesteps=163840, learning_rate=1e-3, eval_episodes=9, run_dir="run")
+    )
+    copy.train(copy.Args(total_timesteps=180224, resume="run", compile=False))
     state = checkpoint("run")["optimizer"]["_extra_state"]["state"][0]
-    assert state["step"] == 30 * 8 * ppo_discrete.Args().update_epochs and "square_avg" in state
+    assert state["step"] == 22 * 8 * 4 and "square_avg" in state
     assert checkpoint("run/best")["best_return"] > 150
-
-
-def test_an_auxiliary_loss_trains_compiled_and_has_its_effect():
-    plain = text = Path(ppo_continuous.__file__).read_text()
-    for hunk in recipe("An auxiliary loss").split("@@\n"):
-        lines = hunk.splitlines(keepends=True)
-        old, new = ("".join(line[1:] for line in lines if line[0] != mark) for mark in "+-")
-        assert text.count(old) == 1
-        text = text.replace(old, new)
-    train_a_copy(text, "--total-timesteps=2e5", "--run-dir=smooth")
-    train_a_copy(plain, "--total-timesteps=2e5", "--run-dir=plain", "--no-compile")
-    obs = torch.randn(1000, 3)
-    smooth, rough = (ppo_continuous.load_agent(name) for name in ["smooth", "plain"])
-    assert (smooth(obs + 0.1) - smooth(obs)).std() < (rough(obs + 0.1) - rough(obs)).std() / 2
 
 
 def test_plain_gymnasium(cook):
     assert -2000 < cook("Run a policy")["score"] < 0
 
 
+@both
 def test_exports_give_the_same_actions(cook, ppo):
     names = cook("Export", ppo)
     expected = names["agent"](names["obs"])
@@ -94,8 +121,8 @@ def test_exports_give_the_same_actions(cook, ppo):
     np.testing.assert_allclose(names["from_onnx"], expected, atol=1e-5)
 
 
-def test_another_network(cook, ppo):
-    norm = cook("Change the network", ppo)["agent"].networks.actor[1]
+def test_another_network(cook):
+    norm = cook("Change the network")["agent"].networks.actor[1]
     assert isinstance(norm, torch.nn.LayerNorm) and (norm.weight != 1).any()
 
 
@@ -106,7 +133,8 @@ def test_an_encoder_for_a_dicts_image(cook):
 
 
 def test_a_tensor_environment_is_learnt_without_numpy(cook, monkeypatch):
-    monkeypatch.setattr(ppo_continuous.Report, "write", lambda *_: None)  # TensorBoard needs it
+    # TensorBoard's histogram alone needs it.
+    monkeypatch.setattr(ppo_continuous, "histogram", lambda *_, **__: ppo_continuous.Summary())
     monkeypatch.setattr(torch.Tensor, "numpy", None)
     assert cook("An environment made of tensors")["summary"]["eval_return_mean"] > -1.5
 
@@ -115,4 +143,4 @@ def test_weights_and_biases():
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "PYTHONPATH": str(ROOT)}
     python("-c", recipe("Send the curves"), env=offline)
     (log,) = Path("wandb").glob("offline-run-*/*.wandb")
-    assert b"charts/SPS" in log.read_bytes()
+    assert b"charts/SPS" in log.read_bytes() and b"0.997" in log.read_bytes()  # γ, as it was used

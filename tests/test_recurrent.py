@@ -1,11 +1,11 @@
 """The worked example in docs/examples/recurrent.py."""
 
 import runpy
-from contextlib import closing
 
 import pytest
 import torch
 from helpers import ROOT, curve, python
+from rig import eager
 
 SCRIPT = ROOT / "docs" / "examples" / "recurrent.py"
 example = runpy.run_path(str(SCRIPT))
@@ -17,18 +17,18 @@ def play(env_id, iterations, **changes):
     """Yields the agent, each iteration's ratios and the rows that each step returned."""
     options = Options(env_id, total_timesteps=128 * iterations, **SMALL | changes)
     ppo, args, agent = example["set_up"](options)
-    agent.networks.actor_head.weight.mul_(100)  # so that a wrong memory would show in π
-    with closing(ppo.build_envs(args, 16, 0, max_episode_steps=20)) as env:
-        envs = ppo.Envs(env, 0)
-        envs.start_training(agent.networks, args.gamma)
+    agent.networks.actor_head.weight.data *= 100  # so that a wrong memory would show in π
+    args.env_kwargs = {"max_episode_steps": 20}
+    with ppo.open_envs(args, None, 16, 0) as envs:
+        envs.for_training(agent.networks, args)
         steps = []
 
         def step(*inputs):
-            steps.append((agent.step(*inputs), envs.filler, envs.tally.lengths))
+            steps.append((agent.step(*inputs), envs.resetting, envs.tally.lengths))
             return steps[-1][0]
 
         pool = Remembering(envs, agent, options, step)
-        ratios = [ratio for _, _, ratio in example["iterate"](ppo, args, agent, [pool])]
+        ratios = [x.ratio for x in example["iterate"](ppo, args, agent, [pool], eager)]
     return agent, torch.cat(ratios), steps
 
 

@@ -1,15 +1,20 @@
 """Settings are read as they were meant, and come back as they were saved."""
 
 import dataclasses
+import json
 import random
+import re
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import assert_same, checkpoint, python
+import tyro
+from helpers import assert_same, both, checkpoint, edited, python
 from toys import toys
 
 import ppo_continuous
+import ppo_discrete
 
 WORDS = {"false": False, "True": True, "None": None, "[1,2]": [1, 2], "(1, 'a')": (1, "a")}
 WORDS |= {"1e3": 1000, "1e-3": 0.001, "2.0": 2.0, "-7": -7, "-1e2": -100, "inf": float("inf")}
@@ -20,6 +25,11 @@ WORDS |= {
     "[oops": "[oops",
     "true": True,
     "1E3": 1000,
+    "false\r": False,
+    " No": False,
+    "off": False,
+    "[true, null]": [True, None],
+    "3m": "3m",
 }
 
 
@@ -34,9 +44,115 @@ def test_env_kwargs_add_up(ppo, small):
     assert twice.env_kwargs == {"a": 1, "b": 2} and not twice.cuda
     with pytest.raises(ppo.RunError, match="no value for b"):
         ppo.parse(["--env-kwargs", "a", "1", "b"])
-    ppo.train(small(ppo, env_kwargs={"a": 1}, run_dir="run"), toys(ppo))
-    more = ppo.parse(["--resume", "run", "--env-kwargs", "b", "2", "--total-timesteps=640"])
-    assert ppo.train(more, toys(ppo))["args"]["env_kwargs"] == {"a": 1, "b": 2}
+    ppo.train(small(ppo, env_kwargs={"max_episode_steps": 5}, run_dir="run"))
+    more = ["--resume", "run", "--env-kwargs", "num_threads", "1", "--total-timesteps=640"]
+    used = ppo.train(ppo.parse(more))["args"]
+    assert used["env_kwargs"] == {"max_episode_steps": 5, "num_threads": 1}
+
+
+@pytest.mark.parametrize("text", ["1.5M", "1500k", " 1.5e6\r", "1_500_000", "0.0015B"])
+def test_a_number_as_people_type_it(ppo, used, text):
+    assert ppo.parse(["--total-timesteps", text]).total_timesteps == 1_500_000
+    assert used(ppo, eval_every=text, seed=text)["seed"] == 1_500_000
+
+
+def test_values_as_files_bring_them(ppo, used):
+    given = {"env_id": "Acrobot-v1\n", "norm_adv": "false ", "gamma": "0.9", "hidden_sizes": "8"}
+    right = {"env_id": "Acrobot-v1", "norm_adv": False, "gamma": 0.9, "hidden_sizes": [8]}
+    assert right.items() <= used(ppo, **given).items()
+
+
+D, C = ppo_discrete, ppo_continuous
+UNSET = {"num_envs": None, "num_steps": None, "num_minibatches": None, "update_epochs": None}
+PONG, CAR = {"env_id": "Pong-v5"}, {"env_id": "CarRacing-v3"}
+DEFAULTS = [
+    (D, UNSET, dict(num_envs=1024, num_steps=8, num_minibatches=8, update_epochs=4, gamma=0.997)),
+    (C, UNSET, dict(num_envs=1024, num_steps=16, num_minibatches=16, update_epochs=6, gamma=0.995)),
+    (D, {}, dict(ent_coef=0.01, level_values=False, learning_rate=3e-3, adaptive_kl=0.02)),
+    (C, {}, dict(ent_coef=0.06, level_values=True, learning_rate=1e-3, adaptive_kl=0.03)),
+    (D, PONG, dict(gamma=0.99, update_epochs=2, adaptive_kl=0.02, hidden_sizes=[512])),
+    (C, CAR, dict(gamma=0.99, update_epochs=2, level_values=False, fence_coef=0, ent_coef=0.005)),
+    (D, PONG | {"optimizer": "adam"}, dict(update_epochs=4, adaptive_kl=0, learning_rate=5e-4)),
+    (C, CAR | {"optimizer": "adam"}, dict(update_epochs=6, adaptive_kl=0)),
+    (D, PONG | dict(gamma=0.997, update_epochs=4, optimizer="adam", adaptive_kl=0.01), {}),
+    (C, CAR | dict(level_values=True, hidden_sizes=[8]), {}),
+    (D, {"learning_rate": 1e-3}, dict(adaptive_kl=0)),
+    (D, {"env_id": "Taxi-v3"}, dict(ent_coef=0.03)),
+    (D, {"env_id": "Taxi-v3", "ent_coef": 0.01}, {}),
+    (C, {"env_id": "Hopper-v4"}, dict(ent_coef=0.02)),
+    (D, {"algorithm": "actor_critic"}, dict(update_epochs=1, gae_lambda=0)),
+    (D, {"algorithm": "actor_critic", "update_epochs": 3, "gae_lambda": 0.5}, {}),
+    (D, UNSET | {"num_envs": 4096, "num_steps": 16}, dict(num_minibatches=32)),
+]
+
+
+@pytest.mark.parametrize(("script", "given", "derived"), DEFAULTS)
+def test_a_given_value_is_used_and_the_rest_suit_the_task(used, script, given, derived):
+    right = {name: value for name, value in given.items() if value is not None} | derived
+    assert right.items() <= used(script, **given).items()
+
+
+def test_a_value_is_used_however_it_was_given(small):
+    replaced = dataclasses.replace(small(C), ent_coef=0.005)
+    assigned = small(C)
+    assigned.ent_coef = 0.005
+    assert [C.train(x)["args"]["ent_coef"] for x in (replaced, assigned)] == [0.005, 0.005]
+
+
+def test_a_default_edited_in_args_is_used(ppo, used):
+    copy = edited(ppo, ("gamma: Fraction | None = None", "gamma: Fraction | None = 0.9"))
+    assert used(copy, **PONG)["gamma"] == 0.9
+
+
+def test_equal_args_start_the_same_run(ppo, small):
+    named = small(ppo, run_dir="named")
+    every = ppo.Args(**dataclasses.asdict(named) | {"run_dir": "every"})
+    config = json.dumps(ppo.train(named)["args"] | {"run_dir": "config"})
+    for args in (every, ppo.Args(**json.loads(config))):
+        ppo.train(args)
+        assert_same(checkpoint(args.run_dir)["agent"], checkpoint("named")["agent"])
+
+
+def test_a_resume_changes_what_was_named_and_prints_it(ppo, small, capsys):
+    first = ppo.train(small(ppo, clip_coef=0.1, norm_adv=False, target_kl=1, run_dir="run"))["args"]
+    capsys.readouterr()
+    flags = "--resume run --clip-coef 0.2 --norm-adv --target-kl None --total-timesteps 640"
+    changes = {"clip_coef": 0.2, "norm_adv": True, "target_kl": None, "total_timesteps": 640}
+    assert ppo.train(ppo.parse(flags.split()))["args"] == first | changes
+    printed = re.findall("--(.*) changes from", capsys.readouterr().out)
+    assert sorted(printed) == sorted(name.replace("_", "-") for name in changes)
+
+
+def test_where_every_field_is_named_the_defaults_keep_the_saved_values(ppo, small):
+    settings = {"env_id": "CartPole-v0", "gamma": 0.9, "seed": 7, "clip_coef": 0.1}
+    first = ppo.train(small(ppo, run_dir="run", learning_rate=1e-4, **settings))["args"]
+    args = tyro.cli(ppo.Args, args=["--resume", "run", "--total-timesteps", "640"])
+    assert ppo.train(args)["args"] == first | {"total_timesteps": 640}
+
+
+def test_a_resume_derives_again_only_what_a_change_bears_on(ppo, small):
+    sizes = {"num_envs": 64, "num_steps": None, "total_timesteps": 1, "update_epochs": 1}
+    ppo.train(small(ppo, run_dir="derived", **sizes))
+    ppo.train(small(ppo, run_dir="given", **sizes | {"num_steps": 128}))
+    later = edited(ppo, ("gamma=0.997", "gamma=0.5"))  # a release with another default
+    for folder, steps in [("derived", 64), ("given", 128)]:
+        used = later.train(later.Args(resume=folder, num_envs=128, total_timesteps=8193))["args"]
+        assert (used["num_steps"], used["gamma"]) == (steps, 0.997)
+
+
+@both
+def test_help_has_every_flag_in_groups_with_the_true_defaults(ppo, used, capsys):
+    with pytest.raises(SystemExit):
+        ppo.parse(["--help"])
+    shown = " ".join(re.sub("[│╭╮╰╯─]", " ", capsys.readouterr().out).split())
+    assert len(re.findall(r"\w+ options", shown)) >= 5 and "named" not in shown
+    flags = {x.name: "--" + x.name.replace("_", "-") for x in dataclasses.fields(ppo.Args)}
+    assert all(flag in shown for flag in flags.values())
+    values = used(ppo, **UNSET)
+    values["num_steps"] *= values["num_envs"]
+    for name in values.keys() & {*UNSET, "gamma", "ent_coef", "learning_rate", "adaptive_kl"}:
+        said = re.search(flags[name] + r" .*?Default: (?:of )?([\d.]+)", shown)[1]
+        assert float(said) == (1024 if name == "num_minibatches" else values[name])
 
 
 def test_a_replaced_copy_of_args_leaves_the_saved_settings(ppo, small):
@@ -63,13 +179,15 @@ def test_random_settings_survive_saving_and_resuming(ppo, small, seed):
     given |= {name: np.bool_(rng.random() < 0.5) for name in ["norm_adv", "clip_vloss"]}
     given["optimizer"] = rng.choice(["adam", "muon"])
     given["hidden_sizes"] = tuple(whole(rng.randint(1, 9)) for _ in range(rng.randint(1, 3)))
+    gym.register(f"Any-v{seed}", lambda **options: gym.make("CartPole-v1", max_episode_steps=5))
+    given["env_id"] = f"gymnasium:Any-v{seed}"
     given["env_kwargs"] = {"pair": (1, real(2)), "nested": {3: [None, "4", (whole(5),)]}}
-    ppo.train(small(ppo, total_timesteps=1, run_dir=Path("run"), **given), toys(ppo))
+    ppo.train(small(ppo, total_timesteps=1, run_dir=Path("run"), **given))
     first = checkpoint("run")["args"]
-    ppo.train(ppo.Args(resume="run", total_timesteps=20), toys(ppo))
+    ppo.train(ppo.Args(resume="run", total_timesteps=20))
     second = checkpoint("run")["args"]
     assert {name: second[name] for name in given} == given
-    assert ppo.train(ppo.Args(evaluate="run"), toys(ppo))["eval_return_mean"] == 5
+    assert ppo.train(ppo.Args(evaluate="run"))["eval_return_mean"] == 5
     assert second | {"total_timesteps": 0} == first | {"total_timesteps": 0}
 
 
@@ -82,11 +200,13 @@ def test_a_seed_repeats_an_environment_that_draws_from_global_generators(ppo, sm
     assert_same(checkpoint("a")["agent"], checkpoint("b")["agent"])
 
 
-@pytest.mark.parametrize("free", [4e9, 4e11])
-def test_sizes_do_not_depend_on_the_free_memory(monkeypatch, free):
-    monkeypatch.setattr(ppo_continuous, "free_memory", lambda: free)
-    args, _ = ppo_continuous.prepare(ppo_continuous.Args(env_id="CartpoleSwingup-v1"), None)
-    assert args.num_envs == 128
+def test_a_large_family_has_fewer_environments_whatever_the_free_memory(monkeypatch, small):
+    def stop(args, *rest, **options):
+        raise ZeroDivisionError(args.num_envs)
+
+    monkeypatch.setattr(C, "check_sizes", stop)  # before a hundred simulators are built
+    with pytest.raises(ZeroDivisionError, match="^128$"):
+        C.train(small(C, env_id="CartpoleSwingup-v1", num_envs=None))
 
 
 def test_resuming_a_finished_run_from_the_command_line_succeeds(ppo, small):

@@ -1,54 +1,48 @@
-"""The two scripts are one text, but for what truly differs."""
+"""The two scripts are one text, but for a few marked blocks."""
 
-import ast
-import re
+import shutil
 from pathlib import Path
 
+import carry
+import pytest
 from helpers import ROOT, python
 
 import ppo_continuous
 import ppo_discrete
 
-DIFFERENT = {"SCRIPT", "VECTOR_DEFAULTS", "HIGHEST_RATE", "ACTIVATION", "LARGE_FAMILIES"}
-DIFFERENT |= {"Policy", "Actions", "SpaceActions", "describe_actions", "ELU"}
+
+def pieces(folder):
+    return [carry.split(Path(folder, name).read_text()) for name in carry.TWINS]
 
 
-# An `if` on one of these can be reached by one kind of action alone.
-ONE_SIDED = {
-    ppo_discrete: ["'atari'", "all((one_hot", "'lives'", "'legal_action_mask'"],
-    ppo_continuous: ["'mujoco'", "'low'", "'fence_coef'"],
-}
+def test_the_scripts_are_the_same_outside_their_blocks():
+    (first, own), (second, _) = pieces(ROOT)
+    assert first == second, "carry your change across: python tests/carry.py SCRIPT"
+    assert len(own) <= 5
+    assert all(block.count("# <<<") <= 1 and len(block.splitlines()) < 80 for block in own)
+    assert not any("def loss" in block for block in own)
 
 
-def shared_lines(module):
-    """The script without its docstring, its own definitions and the defaults in Args."""
-    source = Path(module.__file__).read_text()
-    lines, tree = source.splitlines(), ast.parse(source)
-    own = [tree.body[0]]
-    for node in tree.body:
-        target = getattr(node, "targets", [getattr(node, "target", node)])[0]
-        name = getattr(target, "id", getattr(node, "name", ""))
-        if name in DIFFERENT:
-            own.append(node)
-        elif name == "Args":
-            for i in range(node.lineno, node.end_lineno):
-                lines[i] = re.sub(r"None: .*|\. Unset: .*", "", re.sub(r" = .*  #", " #", lines[i]))
-    for node in ast.walk(tree):
-        if isinstance(node, ast.If) and any(w in ast.unparse(node.test) for w in ONE_SIDED[module]):
-            own.append(node)
-    for node in own:
-        lines[node.lineno - 1 : node.end_lineno] = [""] * (node.end_lineno - node.lineno + 1)
-    if module is ppo_continuous:  # only a Gaussian has a fence
-        lines = [line for line in lines if "fence" not in line]
-    return [line.replace("SpaceActions", "Actions") for line in lines if line]
+def test_one_command_carries_a_change_and_loses_nothing():
+    for name in carry.TWINS:
+        shutil.copy(ROOT / name, ".")
+    source, target = map(Path, carry.TWINS)
+    old, new = "total = policy_loss +", "total = 2 * policy_loss +"
+    source.write_text(source.read_text().replace(old, new).replace("nn.Tanh", "nn.ReLU"))
+    assert pieces(".")[0][0] != pieces(".")[1][0]
+    python(carry.__file__, source)
+    original = (ROOT / target).read_text()
+    assert target.read_text() == original.replace(old, new) != original
+    assert Path(f"{target}.orig").read_text() == original
+    source.write_text(source.read_text().replace("# <<<", "#", 1))
+    for words in ([str(source)], [], ["other.py"]):
+        with pytest.raises(SystemExit, match="error: "):
+            carry.main(words)
 
 
-def test_the_scripts_share_their_text():
-    assert shared_lines(ppo_discrete) == shared_lines(ppo_continuous)
-
-
-def test_the_public_surface(ppo):
-    assert ppo.__all__ == ["Args", "RunError", "load_agent", "train"]
+def test_the_public_surface():
+    assert ppo_discrete.__all__ == ppo_continuous.__all__
+    assert ppo_discrete.__all__ == ["Args", "RunError", "load_agent", "train"]
 
 
 def test_importing_has_no_side_effects():

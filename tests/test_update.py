@@ -1,12 +1,16 @@
 """The optimiser, the minibatches, the learning rate and the normalisers."""
 
+import copy
+
 import pytest
 import torch
-from helpers import assert_same, checkpoint, curve
+from helpers import assert_same, both, checkpoint, curve
+from rig import Rig, new_networks
 from toys import toys
 
 
 @pytest.mark.parametrize("bf16", [False, True])
+@both
 def test_at_learning_rate_zero_every_ratio_is_one(ppo, small, bf16):
     ppo.train(small(ppo, learning_rate=0, adaptive_kl=0.02, bf16=bf16, run_dir="run"))
     assert max(curve("run", "losses/approx_kl")) < 1e-6
@@ -14,46 +18,45 @@ def test_at_learning_rate_zero_every_ratio_is_one(ppo, small, bf16):
     assert checkpoint("run")["agent"]["networks.obs_norm.mean"].abs().sum() > 0
 
 
-def test_learning_equals_backward_clipping_and_torchs_adam(ppo, start):
-    run = start(ppo, max_grad_norm=0.05, optimizer="adam")
-    run.fill()
-    weights = {k: w.clone().requires_grad_() for k, w in run.agent.networks.named_parameters()}
-    reference = torch.optim.Adam(weights.values(), 1e-3, eps=1e-5)
-    run.optimizer.learning_rate.fill_(1e-3)
+@both
+def test_learning_equals_backward_clipping_and_torchs_adam(ppo):
+    run = Rig(ppo, max_grad_norm=0.05, optimizer="adam").fill()
+    theirs = copy.deepcopy(run.networks)
+    reference = torch.optim.Adam(theirs.parameters(), 1e-3, eps=1e-5)
+    table = run.rollout.flat()
     for rows in torch.randperm(144).view(4, -1):
-        batch = ppo.Rollout(*[x.flatten(0, 1)[rows] for x in run.rollout])
+        batch = ppo.Rollout(*[x[rows[table.valid[rows]]] for x in table])
         reference.zero_grad()
-        (run.loss(weights, batch)[0] / batch.valid.sum()).backward()
-        assert torch.nn.utils.clip_grad_norm_(weights.values(), 0.05) > 0.05
+        ppo.loss(theirs, batch, run.args)[0].mean().backward()
+        assert torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.05) > 0.05
         reference.step()
         run.learn(rows)
-    torch.testing.assert_close(dict(run.agent.networks.named_parameters()), weights)
+    torch.testing.assert_close(run.networks.state_dict(), theirs.state_dict())
 
 
-def test_an_uneven_batch_uses_each_sample_once_an_epoch(ppo, start):
-    run = start(ppo, toys(ppo, lengths=(99,)), num_minibatches=7, update_epochs=1)
-    run.fill()
-    seen = []
-    ppo.update(run.rollout, lambda rows: seen.append(rows) or run.learn(rows), run.args)
-    rows = torch.stack(seen).flatten()
-    assert sorted(rows[run.rollout.valid.flatten()[rows]].tolist()) == list(range(128))
-    assert run.optimizer.steps == 7
+def test_a_frozen_weight_and_one_that_the_loss_does_not_reach_stay(ppo):
+    networks = new_networks(ppo)
+    networks.idle = torch.nn.Linear(3, 3)
+    networks.actor[0].requires_grad_(False)
+    before = copy.deepcopy(networks.state_dict())
+    Rig(ppo, networks=networks).fill().update()
+    same = {name for name, x in networks.named_parameters() if torch.equal(x, before[name])}
+    assert same == {"idle.weight", "idle.bias", "actor.0.weight", "actor.0.bias"}
 
 
-@pytest.mark.parametrize(
-    ("changes", "epochs"),
-    [({"target_kl": 1e-9}, 1), ({"target_kl": 1e9}, 3), ({"algorithm": "actor_critic"}, 1)],
-)
-def test_how_many_epochs_an_update_takes(ppo, small, changes, epochs):
-    ppo.train(small(ppo, update_epochs=3, run_dir="run", **changes))
+def test_an_uneven_batch_uses_each_sample_once_an_epoch(ppo, monkeypatch):
+    run = Rig(ppo, {"lengths": (99,)}, num_minibatches=7, update_epochs=1).fill()
+    run.rollout.reward.view(-1).copy_(torch.arange(9 * 16))  # names each sample
+    seen, loss = [], ppo.loss
+    monkeypatch.setattr(ppo, "loss", lambda *x: seen.append(x[1].reward[x[1].valid]) or loss(*x))
+    run.update()
+    assert sorted(torch.cat(seen).tolist()) == list(range(128)) and run.optimizer.steps == 7
+
+
+@pytest.mark.parametrize(("target_kl", "epochs"), [(1e-9, 1), (1e9, 3)])
+def test_how_many_epochs_an_update_takes(ppo, small, target_kl, epochs):
+    ppo.train(small(ppo, update_epochs=3, run_dir="run", target_kl=target_kl))
     assert checkpoint("run")["optimizer"]["steps"] == 4 * epochs * 2
-
-
-@pytest.mark.parametrize(
-    ("steps", "chosen", "used"), [(128, None, 2), (8192, None, 32), (8, 64, 64)]
-)
-def test_a_large_batch_gets_larger_minibatches_not_more(ppo, start, steps, chosen, used):
-    assert start(ppo, num_steps=steps, num_minibatches=chosen).args.num_minibatches == used
 
 
 def test_a_chosen_rate_anneals_linearly_or_stays(ppo, small):
@@ -70,24 +73,22 @@ def test_the_kl_steers_the_rate(ppo, small, goal, direction):
     assert direction * (second - first) > 1e-4
 
 
+@both
 @pytest.mark.parametrize(
     ("rate", "discrete", "continuous"), [(1e-4, 1e-3, 1e-3), (2e-3, 0.01, 3e-3), (0.02, 0.02, 0.02)]
 )
-def test_the_steered_rate_has_a_ceiling(ppo, rate, discrete, continuous):
+def test_the_steered_rate_has_a_ceiling(ppo, small, rate, discrete, continuous):
+    rest = {"anneal_lr": False, "total_timesteps": 128 * 8, "update_epochs": 1, "run_dir": "run"}
+    ppo.train(small(ppo, learning_rate=rate, adaptive_kl=1e6, **rest))
     highest = discrete if ppo.SCRIPT == "ppo_discrete" else continuous
-    factor = 1.0
-    for _ in range(20):
-        factor = ppo.steer(factor, 0.0, 0.02, rate)
-    assert rate * factor == pytest.approx(highest)
+    assert curve("run", "charts/learning_rate")[-1] == pytest.approx(highest)
 
 
-def test_a_clipped_value_gains_nothing_beyond_the_range(ppo, start):
-    run = start(ppo, toys(ppo), clip_vloss=True)
-    run.fill()
-    batch = run.rollout.flat()
-    batch = batch._replace(value=batch.value - 1, target=batch.value)  # V has moved 1, onto y
-    _, (metrics, _) = run.loss({}, batch)
-    assert metrics[1] / batch.valid.sum() == pytest.approx(0.5 * 0.8**2)
+def test_a_clipped_value_gains_nothing_beyond_the_range(ppo):
+    run = Rig(ppo, clip_vloss=True).fill()
+    batch = run.batch()
+    _, logged = run.loss(batch._replace(value=batch.value - 1, target=batch.value))  # V has moved 1
+    assert logged["value_loss"].tolist() == pytest.approx([0.5 * 0.8**2] * len(batch.obs))
 
 
 def test_a_normaliser_holds_the_moments_of_the_valid_rows(ppo):
@@ -104,61 +105,66 @@ def test_a_feature_that_never_changes_is_normalised_to_zero(ppo, small):
     assert ppo.load_agent("run").networks.obs_norm(torch.tensor([3.0, 7.0]))[1] == 0
 
 
-def test_moving_the_value_normaliser_leaves_the_values_alone(ppo, start):
-    agent, obs = start(ppo, toys(ppo)).agent, torch.randn(50, 2)
-    networks, valid = agent.networks, torch.ones(50, dtype=torch.bool)
+@torch.no_grad()
+def test_moving_the_value_normaliser_leaves_the_values_alone(ppo):
+    def values_after(targets):
+        run.rollout.target.copy_(targets)
+        ppo.update_value_normaliser(networks, run.rollout)
+        return networks.value_norm.undo(networks(obs)[1])
+
+    run, obs = Rig(ppo).fill(), torch.randn(50, 2)
+    networks = run.networks
     networks.critic_head.weight.zero_()  # as it is made
-    networks.rescale_values(torch.randn(50) + 3, valid)
-    torch.testing.assert_close(agent.value(obs), networks.value_norm.mean.expand(50))  # at first
+    first = values_after(torch.randn(9, 16) + 3)
+    torch.testing.assert_close(first, networks.value_norm.mean.expand(50))
     networks.critic_head.weight.normal_(std=0.1)
-    before = agent.value(obs)
-    networks.rescale_values(30 * torch.randn(50) - 100, valid)
+    before = networks.value_norm.undo(networks(obs)[1])
+    after = values_after(30 * torch.randn(9, 16) - 100)
     assert networks.value_norm.std > 10
-    torch.testing.assert_close(agent.value(obs), before, atol=1e-4, rtol=0)
+    torch.testing.assert_close(after, before, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_only_a_shared_encoder_gets_the_critics_gradient_from_the_first_step(ppo, small, shared):
-    pixels = "Pong-v5" if ppo.SCRIPT == "ppo_discrete" else "CarRacing-v3"
-    _, saved = ppo.prepare(small(ppo, **{"env_id": pixels} if shared else {}), None)
-    networks = ppo.restore_agent(saved).networks
-    networks.rescale_values(torch.randn(50), torch.ones(50, dtype=torch.bool))
-    obs = torch.rand(2, networks.obs_size) * 255
-    gradient = torch.func.grad(lambda obs: networks(obs)[1].sum())(obs)
-    assert gradient.any() == shared
+def test_only_a_shared_encoder_gets_the_critics_gradient_from_the_first_step(ppo, shared):
+    encoder = torch.nn.Linear(2, 8) if shared else None
+    networks = ppo.ActorCritic(2, ppo.Actions([3]), (8,), encoder=encoder)
+    obs = torch.rand(2, 2, requires_grad=True)
+    assert torch.autograd.grad(networks(obs)[1].sum(), obs)[0].any() == shared
 
 
 @pytest.mark.parametrize("shape", [(8, 32), (32, 8), (2, 64)])
 def test_orthogonalising_keeps_the_directions_and_evens_their_lengths(ppo, shape):
     u, _, v = torch.linalg.svd(torch.randn(shape), full_matrices=False)
-    lengths = u.T @ ppo.orthogonalise(u * torch.logspace(0, -2, min(shape)) @ v) @ v.T
+    lengths = u.T @ ppo.orthogonalise((u * torch.logspace(0, -2, min(shape)) @ v)[None])[0] @ v.T
     torch.testing.assert_close(lengths, lengths.diag().diag(), atol=1e-3, rtol=0)
     assert 0.6 < lengths.diag().min() < lengths.diag().max() < 1.25
-    assert not ppo.orthogonalise(torch.zeros(shape)).any()
+    assert not ppo.orthogonalise(torch.zeros(1, *shape)).any()
 
 
-@pytest.mark.parametrize("name", ["actor.2.weight", "encoder.layers.2.weight"])
-def test_muon_moves_a_matrix_as_torchs_does_and_a_convolution_as_its_filters(ppo, start, name):
-    pixels = "Pong-v5" if ppo.SCRIPT == "ppo_discrete" else "CarRacing-v3"
-    run = start(ppo, num_envs=1, **{"env_id": pixels} if "encoder" in name else {})
-    weight = run.networks.get_parameter(name)
-    before, theirs = weight.flatten(1).clone(), weight.flatten(1).clone()
+@torch.no_grad()
+def test_muon_moves_each_matrix_as_torchs_does_and_a_convolution_as_its_filters(ppo):
+    shapes = [(64, 4), (64, 64), (64, 4), (2, 64), (64, 64), (16, 3, 3, 3), (64, 128)]
+    ours = torch.nn.ParameterList([torch.zeros(shape) for shape in shapes])
+    theirs = [torch.zeros(shape).flatten(1) for shape in shapes]
     options = {"weight_decay": 0, "momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"}
-    reference = torch.optim.Muon([theirs], 0.01, **options)
-    run.optimizer.learning_rate.fill_(0.01)
+    reference = torch.optim.Muon(theirs, 0.01, **options)
+    optimizer = ppo.Optimizer(ours, muon=True)
+    optimizer.learning_rate.fill_(0.01)
     for _ in range(3):
-        gradients = {w: torch.randn_like(w) for w in run.networks.parameters()}
-        run.optimizer.step(torch.cat([g.flatten() for g in gradients.values()]))
-        theirs.grad = gradients[weight].flatten(1)
+        for scale, weight in enumerate(theirs):
+            weight.grad = torch.randn_like(weight) * 3**scale
+        optimizer.step(torch.cat([weight.grad.flatten() for weight in theirs]))
         reference.step()
-    ours = weight.flatten(1)
-    assert (ours - theirs).norm() < 0.05 * (ours - before).norm()  # torch's is in bfloat16
+    for mine, other in zip(ours, theirs, strict=True):
+        assert (mine.flatten(1) - other).norm() < 0.05 * other.norm()  # torch's is in bfloat16
 
 
-def test_products_stay_float32_without_bf16(ppo, start):
-    start(ppo, optimizer="adam")
+def test_products_stay_float32_without_bf16(ppo, small):
     x, y = torch.randn(2, 256, 256)
-    assert (x @ y - x.double() @ y.double()).abs().max() < 1e-3
+    errors = []
+    note = lambda _: errors.append((x @ y - x.double() @ y.double()).abs().max())  # noqa: E731
+    ppo.train(small(ppo, optimizer="adam"), on_iteration=note)
+    assert max(errors) < 1e-3
 
 
 def test_the_same_seed_gives_the_same_weights_with_or_without_evaluation(ppo, small):

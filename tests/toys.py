@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 
@@ -64,3 +65,50 @@ def toys(ppo, **options):
 
     make_envs.built = []
     return make_envs
+
+
+class Sampler(gym.Env):
+    """Shows random observations, and fails on an action that is out of its space or illegal."""
+
+    def __init__(self, observation_space, action_space, legal=None):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.legal = legal
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        obs, self.t = self.observation_space.sample(), 0
+        if not self.legal:
+            return obs, {}
+        self.mask = obs["action_mask"]
+        self.mask[..., self.observation_space.np_random.integers(self.mask.shape[-1])] = 1
+        return obs, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), repr(action)
+        assert not self.legal or self.legal(self.mask, action)
+        t = self.t + 1
+        obs, self.t = self.reset(seed=int(self.observation_space.np_random.integers(2**30)))[0], t
+        return obs, 1.0, False, t == 3, {}
+
+
+def samplers(*arguments, mode="NextStep"):
+    def make_envs(num_envs, seed):
+        return gym.vector.SyncVectorEnv(
+            [lambda: Sampler(*arguments)] * num_envs, autoreset_mode=mode
+        )
+
+    return make_envs
+
+
+def random_space(rng, depth=0):
+    shape = tuple(rng.integers(1, 4, rng.integers(3)).tolist())
+    kinds = [
+        lambda: spaces.Box(-2, 2, shape, rng.choice([np.float32, np.float64, np.int32])),
+        lambda: spaces.Box(0, 255, shape, np.uint8),
+        lambda: spaces.Discrete(rng.integers(1, 5), start=rng.integers(-2, 3)),
+        lambda: spaces.MultiBinary(shape or 2),
+        lambda: spaces.MultiDiscrete(rng.integers(2, 5, shape or 2)),
+        lambda: spaces.Dict({key: random_space(rng, depth + 1) for key in "ba"}),
+        lambda: spaces.Tuple([random_space(rng, depth + 1) for _ in range(rng.integers(1, 4))]),
+    ]
+    return kinds[rng.integers(5 * (depth == 0), 7 if depth < 3 else 5)]()

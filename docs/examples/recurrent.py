@@ -16,7 +16,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -71,6 +70,7 @@ class Recurrent(nn.Module):
 
     def __init__(self, ppo: ModuleType, task: Any, args: Any) -> None:
         super().__init__()
+        self.task = task
         self.steps = args.num_steps
         self.seen = task.actor_size  # columns that only a critic may see are left out
         actions = ppo.Agent(task, args.hidden_sizes).networks.actions
@@ -78,9 +78,8 @@ class Recurrent(nn.Module):
         self.value_norm = self.networks.value_norm  # where `learn` looks for it
         self.features = ppo.mlp(self.seen, MEMORY_SIZE)
         self.gates = ppo.layer(nn.Linear(MEMORY_SIZE, 2 * MEMORY_SIZE), gain=1)
-        self.requires_grad_(False)
         # At the start, the units remember for anything from one step to about twenty.
-        self.gates.bias[:MEMORY_SIZE] = torch.linspace(-3, 3, MEMORY_SIZE)
+        self.gates.bias.data[:MEMORY_SIZE] = torch.linspace(-3, 3, MEMORY_SIZE)
 
     def read(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """How much of h to keep, and what to add. Neither depends on h, which allows `scan`."""
@@ -118,6 +117,7 @@ class Remembering:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.envs, name)
 
+    @torch.no_grad()
     def observe(self, first: np.ndarray) -> None:
         obs = self.rows.new_tensor(self.envs.obs[:, : self.seen])
         obs[:, list(self.options.hide)] = 0
@@ -129,61 +129,51 @@ class Remembering:
         return self.obs, {}
 
     def recv(self) -> tuple[Any, ...]:
-        # The step after an end or a cut is a filler, and it returns the next episode's first
+        # The step after an end or a cut is spent on a reset, and returns the next episode's first
         # observation. The final observation before it keeps the memory, since its V is needed.
-        first = self.envs.filler
+        first = self.envs.resetting
         _, *outcomes = self.envs.recv()
         self.observe(first)
         return self.obs, *outcomes
 
 
+@torch.no_grad()
 def iterate(
-    ppo: ModuleType, args: Any, agent: Recurrent, pools: list[Remembering]
-) -> Iterator[tuple[int, dict[str, float], Tensor]]:
-    """The script's `ppo`, but its update shuffles environments. Yields step, scalars and ratios."""
+    ppo: ModuleType, args: Any, agent: Recurrent, pools: list[Remembering], fast: Callable
+) -> Iterator[Any]:
+    """The script's `ppo`, but its update shuffles environments."""
     networks = agent.networks
     optimizer = ppo.Optimizer(agent, muon=True)
-    collector = ppo.Collector(networks, pools, args.num_steps)
-    rollout = collector.rollout
+    rollout, groups = ppo.allocate(networks, pools, args.num_steps)
+    table = rollout.flat()
     device = rollout.obs.device
-    fast = partial(ppo.Compiled, fullgraph=True, dynamic=False) if args.compile else lambda f: f
-    act = partial(fast(ppo.act), networks, rollout.flat())
-    learn = partial(
-        fast(ppo.learn), agent, optimizer, rollout.flat(), ppo.Settings.of(args, device)
-    )
+    args = ppo.TensorArgs(args, device)
     starts = args.num_envs * torch.arange(args.num_steps, device=device)  # each step's first row
     batch = args.num_envs * args.num_steps
     factor = 1.0
     for step in range(0, args.total_timesteps, batch):
-        began = time.perf_counter()
-        remaining = 1 - step / args.total_timesteps
-        optimizer.learning_rate.fill_(args.learning_rate * remaining * factor)
-        if ppo is ppo_continuous:
-            networks.actions.move_fence(1 - remaining)
-        collector.collect(act)
-        ppo.estimate_advantages(rollout, args.gamma, args.gae_lambda, args.norm_adv)
-        networks.rescale_values(rollout.target, rollout.valid)
+        args.progress = step / args.total_timesteps
+        rate = ppo.annealed(args.learning_rate, step, args) * factor
+        optimizer.learning_rate.fill_(rate)
+        ppo.collect(networks, groups, rollout, fast)
+        ppo.estimate_advantages(rollout, args)
+        ppo.update_value_normaliser(networks, rollout)
         for _ in range(args.update_epochs):
-            totals = rollout.reward.new_zeros(len(ppo.Losses._fields))
-            for envs in torch.randperm(args.num_envs, device=device).chunk(args.num_minibatches):
-                sums, ratio = learn((starts[:, None] + envs).flatten())
-                totals += sums
-        losses = ppo.Losses(*totals / rollout.valid.sum())._asdict()
-        numbers = ppo.review(networks, rollout) | {f"losses/{k}": x for k, x in losses.items()}
-        scalars = {tag: x.item() for tag, x in numbers.items()}
-        scalars["charts/SPS"] = batch / (time.perf_counter() - began)
-        if args.adaptive_kl:
-            kl = scalars["losses/approx_kl"]
-            factor = ppo.steer(factor, kl, args.adaptive_kl * remaining, args.learning_rate)
-        yield step + batch, scalars, ratio
+            order = torch.randperm(args.num_envs, device=device).chunk(args.num_minibatches)
+            minibatches = [(starts[:, None] + envs).flatten() for envs in order]
+            logs = [fast(ppo.learn)(agent, optimizer, table, rows, args) for rows in minibatches]
+        ppo.update_obs_normaliser(networks, rollout)
+        scalars = ppo.as_scalars(ppo.mean_of_logs(logs, rollout.valid), ppo.measure(rollout), rate)
+        factor = ppo.adapt_to_kl(factor, scalars["losses/approx_kl"], step, args)
+        yield ppo.Iteration(step + batch, factor, scalars, logs[-1].ratio, rollout)
 
 
 def evaluate(ppo: ModuleType, args: Any, agent: Recurrent, options: Options) -> dict[str, Any]:
     """Score the most likely actions, with one fresh environment for each episode."""
     count = options.eval_episodes
-    with ppo.seeded(args.seed, 0) as seed, closing(ppo.build_envs(args, count, seed)) as env:
-        envs = Remembering(ppo.Envs(env, seed), agent, options, agent.step)
-        returns = [x[0] for ended in ppo.play_episodes(agent, envs, count) for x in ended]
+    with ppo.seeded(args.seed, 0) as seed, ppo.open_envs(args, None, count, seed) as envs:
+        remembering = Remembering(envs, agent, options, agent.step)
+        returns = [x[0] for ended in ppo.play(agent.networks, remembering, count) for x in ended]
     spread = {"eval_return_std": statistics.pstdev(returns), "eval_success_rate": None}
     return {"eval_return_mean": statistics.mean(returns), "eval_episodes": count} | spread
 
@@ -218,19 +208,18 @@ def train(options: Options) -> dict[str, Any]:
         report = ppo.Report(args, 0, cleanup)
         seed = cleanup.enter_context(ppo.seeded(args.seed, 1))
         step_memory = torch.compile(agent.step, dynamic=False, disable=not args.compile)
-        pools = []
-        for envs in ppo.start_pools(args, None, seed, report, cleanup):
-            envs.start_training(agent.networks, args.gamma)
-            pools.append(Remembering(envs, agent, options, step_memory))
-        for step, scalars, ratio in iterate(ppo, args, agent, pools):
-            means, episodes = ppo.drain_tallies(pools, args)
-            report.write(step, scalars | means, ratio)
-            report.progress(step, scalars | means, episodes)
+        plain = ppo.start_pools(args, None, agent, seed, cleanup)
+        pools = [Remembering(envs, agent, options, step_memory) for envs in plain]
+        fast = ppo.accelerator(args, ppo.pick_device(args), cleanup)
+        began = time.perf_counter()
+        for iteration in iterate(ppo, args, agent, pools, fast):
+            report.iteration(iteration, plain, began)
             weights = io.BytesIO()
             torch.save(agent.state_dict(), weights)
             ppo.write_atomically(folder / "agent.pt", weights.getvalue())
+            began = time.perf_counter()
         scores = evaluate(ppo, args, agent, options) if options.eval_episodes else {}
-        report.evaluation(step, scores)
+        report.close(iteration.step, scores)
     return scores
 
 
