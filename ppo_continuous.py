@@ -9,10 +9,10 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial, reduce
-from itertools import pairwise
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial, reduce
+from itertools import islice, pairwise
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, get_type_hints
 
 import torch
 import torch.distributed as dist
@@ -21,46 +21,50 @@ from torch import Tensor, nn
 # ==== Part 1. PPO =================================================================================
 #
 # The actor, or policy, π(a|s) picks action a in state s, and the environment answers with a reward
-# r and the next state s'. The critic V(s) predicts the discounted reward to come, r + γr' + γ²r''…
+# r and the next state s'. So it goes on until the episode, which is one game, ends. The critic V(s)
+# predicts the reward to come, r + γr' + γ²r''…, in which the discount γ < 1 shrinks later rewards.
 # PPO (Schulman et al. 2017, arXiv:1707.06347) repeats three steps:
 #
 #     1. collect               play π for a few steps in every environment. Call that policy π_old
-#     2. estimate_advantages   find by how much each action turned out better than V expected
+#     2. estimate_advantages   find each action's advantage: how much better it did than V expected
 #     3. update                make the better actions likelier, but keep π near π_old
 #
-# Part 1 is those steps, from the loop down. To learn PPO or to change its `loss`, read it and stop.
+# The ratio π/π_old measures how near for one action, and the KL divergence, or KL, for all of them.
+#
+# Part 1 is the loop, then each step. It is all that you need to learn PPO, or to change its `loss`.
 # Part 2, Components, is what they call: the networks, the optimiser and the normalisers.
 # Part 3, Running, is defaults, speed, environments, evaluation, checkpoints and logs.
 
 
 @dataclasses.dataclass(kw_only=True)
 class Args:
-    """Train a policy with PPO. A setting that is left at None gets the default for the task."""
+    """Train a policy with PPO. Images and a few tasks have other defaults: see `default_table`."""
 
+    # Each field is a flag, such as --clip-coef. A type such as Weight is a number with a range.
     total_timesteps: Positive = 5e6  # environment steps, rounded up to whole batches
-    clip_coef: Weight = 0.2  # ε: moving the ratio π/π_old beyond 1 ± ε earns nothing
+    clip_coef: Weight = 0.2  # ε: stop pushing an action once its ratio is beyond 1 ± ε
     vf_coef: Weight = 0.5  # weight of the critic's loss
-    norm_adv: bool = True  # scale each batch's advantages to mean 0 and deviation 1
+    norm_adv: bool = True  # standardise each batch's advantages, to mean 0 and deviation 1
     max_grad_norm: Positive = 1.0  # longer gradients are shortened to this
     anneal_lr: bool = True  # lower the learning rate linearly to 0
 
-    # <<< This script only. `default_table` is where these defaults come from.
+    # <<< Only in this script, down to >>>. Each None gets the default for the task.
     env_id: Name | None = None  # envpool's name, or module:Name-v0 for Gymnasium. Default: Pendulum
-    num_envs: Count | None = None  # parallel environments. Default: 1024, or 64 for images
-    num_steps: Count | None = None  # of each in a batch. Default: 16384 in all, or 2048 for images
-    update_epochs: Count | None = None  # passes over a batch. Default: 6, or 2 for images
-    num_minibatches: Count | None = None  # in a pass. Default: of 1024 samples, or 256 for images
-    hidden_sizes: Counts | None = None  # widths of the layers. Default: 128 64, or 512 for images
-    gamma: Fraction | None = None  # γ, the discount. Default: 0.995, or 0.99 for images
-    gae_lambda: Fraction | None = None  # λ: 0 trusts V, and 1 the actual rewards. Default: 0.95
-    ent_coef: Weight | None = None  # entropy bonus. Default: 0.06 ÷ the numbers in an action
-    learning_rate: Weight | None = None  # at the start. Default: 0.001, or 0.0005 for images
+    num_envs: Count | None = None  # environments that play in parallel. Default: 1024
+    num_steps: Count | None = None  # steps per environment in a batch. Default: 16384 ÷ num_envs
+    update_epochs: Count | None = None  # passes over a batch. Default: 6
+    num_minibatches: Count | None = None  # gradient steps per pass. Default: one per 1024 samples
+    hidden_sizes: Counts | None = None  # widths of the networks' hidden layers. Default: 128 64
+    gamma: Fraction | None = None  # γ: rewards count for about 1 / (1 − γ) steps. Default: 0.995
+    gae_lambda: Fraction | None = None  # λ: how far ahead an action gets credit. Default: 0.95
+    ent_coef: Weight | None = None  # weight of a bonus for π's randomness. Default: 0.06 ÷ outputs
+    learning_rate: Weight | None = None  # the optimiser's step size at the start. Default: 0.001
 
     # A first reading can skip from here to `ppo`.
 
     adaptive_kl: Weight | None = None  # adapt the learning rate to this KL; 0 is off. Default: 0.03
-    level_values: Switch = None  # raise V if a batch beat it on average. Default: on; images off
-    fence_coef: Weight | None = None  # keeps π's mean and σ in range. Default: 1, or 0 for images
+    level_values: Switch = None  # add a constant to V if it was too low on average. Default: on
+    fence_coef: Weight | None = None  # weight of a penalty on π straying out of range. Default: 1
     # >>>
     algorithm: Literal["actor_critic", "importance_sampling", "ppo"] = "ppo"  # what π maximises
     optimizer: Literal["adam", "muon"] = "muon"  # the rule that turns a gradient into a step
@@ -95,31 +99,32 @@ class Args:
 
 @torch.no_grad()  # only `learn` needs gradients, and it turns them on
 def ppo(
-    args: Settings,  # `Args`, with the defaults filled in
+    args: Settings,  # an `Args` whose defaults have been filled in
     networks: ActorCritic,  # networks(obs) gives π(·|s) and V(s)
     optimizer: Optimizer,
-    pools: Sequence[Pool],  # batches of environments
+    pools: Sequence[Pool],  # each is a set of environments that step together
     fast: Fast = lambda function: function,  # fast(f) does what f does, but compiled
     step: int = 0,  # environment steps so far
     rate_factor: float = 1.0,  # multiplies the learning rate
 ) -> Generator[Iteration, None, None]:
     """The training loop. It yields after each iteration, so that its caller can log and save."""
-    rollout, groups = allocate(networks, pools, args.num_steps)  # once, on the networks' device
+    # The rollout holds one batch of play. It is allocated once, on the networks' device.
+    rollout, groups = allocate(networks, pools, args.num_steps)  # a group wraps a pool
     args = TensorArgs(args, rollout.obs.device)  # lets a coefficient change without recompiling
     while step < args.total_timesteps:
-        args.progress = step / args.total_timesteps
+        args.progress = step / args.total_timesteps  # from 0 to 1, for schedules in the loss
         learning_rate = annealed(args.learning_rate, step, args) * rate_factor
         optimizer.learning_rate.fill_(learning_rate)
 
         collect(networks, groups, rollout, fast)  # 1. play π, which from here on is π_old
-        if args.level_values:  # not part of PPO: it corrects an error that V has in every state
+        if args.level_values:  # an option beyond PPO: raise V everywhere if it was too low
             fast(level_values)(networks, rollout, args)
         fast(estimate_advantages)(rollout, args)  # 2. judge each action
-        fast(update_value_normaliser)(networks, rollout)  # V learns standardised targets
+        fast(update_value_normaliser)(networks, rollout)  # V's network works in standardised units
         losses, ratio = update(networks, optimizer, rollout, args, fast)  # 3. move π, but not far
         fast(update_obs_normaliser)(networks, rollout)  # the networks see standardised inputs
 
-        scalars = as_scalars(losses, fast(measure)(rollout), learning_rate)
+        scalars = as_scalars(losses, fast(rollout_stats)(rollout), learning_rate)
         # Raise the learning rate if π moved too little, and lower it if π moved too much.
         rate_factor = adapt_to_kl(rate_factor, scalars["losses/approx_kl"], step, args)
         step += args.num_envs * args.num_steps
@@ -133,12 +138,13 @@ class Rollout(NamedTuple):
     """A batch of experience. Each tensor is (steps + 1, envs, ...), with a row for each step.
 
     A row is `valid` if it is a real step of play. Two kinds are not, and only give V(s') to the row
-    before: the rollout's last row, and the step that an environment spends on its reset.
+    before: the rollout's last row, and the step that an environment spends on its reset. That one
+    holds the state in which the episode ended. For an episode of two steps, in time from the left:
 
-        obs                              s0   s1   final   s0 of the next episode
-        valid                            1    1    0       1
-        terminated, if the task ended    0    1    0       0     so s1 ignores V(final)
-        terminated, at a time limit      0    0    0       0     so s1 counts on V(final)
+        obs                                  s0   s1   final   s0 of the next episode
+        valid                                1    1    0       1
+        terminated, if it was won or lost    0    1    0       0     so s1 ignores V(final)
+        terminated, if its time ran out      0    0    0       0     so s1 counts on V(final)
     """
 
     obs: Tensor  # s
@@ -146,9 +152,9 @@ class Rollout(NamedTuple):
     log_prob: Tensor  # log π_old(a|s)
     value: Tensor  # V(s) when the step was played
     reward: Tensor  # r
-    terminated: Tensor  # this step ended the task, so no more reward can come
+    terminated: Tensor  # this step won or lost the game, so no more reward can come
     valid: Tensor  # other rows stay in, so that shapes never change, but they count for nothing
-    advantage: Tensor  # A, how much better a turned out than V(s) expected
+    advantage: Tensor  # A, how much better the action did than V(s) expected
     target: Tensor  # what V(s) should have been
 
     def flat(self) -> Rollout:
@@ -162,10 +168,10 @@ def collect(networks: ActorCritic, groups: Sequence[Group], rollout: Rollout, fa
     steps = len(rollout.obs) - 1
     with torch_threads(1):  # leave the other cores to the environments
         for t in range(steps + 1):
-            for envs in groups:  # while π picks actions for one group, the other one steps
-                action = fast(act)(networks, table, envs.rows[t], envs.observe(t))
+            for group in groups:  # while π picks actions for one group, the other one steps
+                action = fast(act)(networks, table, group.rows[t], group.observe(t))
                 if t < steps:  # the last row is only there for its value
-                    envs.start_step(action)
+                    group.start_step(action)
     rollout.reward[:-1], rollout.terminated[:-1], rollout.valid[:-1] = outcomes_of(groups)
 
 
@@ -186,8 +192,8 @@ def act(networks: ActorCritic, table: Rollout, rows: Tensor, obs: Tensor) -> Ten
 def estimate_advantages(rollout: Rollout, args: Settings) -> None:
     """Generalised advantage estimation (arXiv:1506.02438): A[t] = δ[t] + γλ·A[t+1].
 
-    An action also gets credit for the δ of later steps. A larger λ reaches further ahead, which
-    leans less on V's errors, but adds the luck of those steps.
+    δ is by how much one step beat V's forecast. An action also gets credit for the δ of later
+    steps. A larger λ reaches further ahead, which relies less on V, but is noisier.
     """
     delta = td_error(rollout, args.gamma)
     goes_on = rollout.valid & ~rollout.terminated  # the sum stops where an episode does
@@ -195,15 +201,15 @@ def estimate_advantages(rollout: Rollout, args: Settings) -> None:
     advantage = rollout.advantage  # its last row stays 0
     for t in reversed(range(len(delta))):
         advantage[t] = delta[t] + decay[t] * advantage[t + 1]
-    rollout.target.copy_(rollout.value + advantage)  # a better estimate than V, which V will learn
+    rollout.target.copy_(rollout.value + advantage)  # V's label: its forecast, corrected by A
     if args.norm_adv:
         mean, std = mean_and_std(moments(advantage, rollout.valid))
         advantage[:-1] = (advantage[:-1] - mean) / std
 
 
-def td_error(rollout: Rollout, gamma: float) -> Tensor:
-    """δ = r + γV(s') − V(s): by how much each step beat V's forecast."""
-    # A time limit ends the episode but not the task, so only a real termination drops V(s').
+def td_error(rollout: Rollout, gamma: Tensor) -> Tensor:
+    """The temporal-difference error of each step: δ = r + γV(s') − V(s)."""
+    # At a time limit the game could have gone on, so only a termination drops V(s').
     next_value = rollout.value[1:].where(~rollout.terminated[:-1], 0)
     delta = rollout.reward[:-1] + gamma * next_value - rollout.value[:-1]
     return delta.where(rollout.valid[:-1], 0)
@@ -215,7 +221,7 @@ def td_error(rollout: Rollout, gamma: float) -> Tensor:
 def update(
     networks: ActorCritic, optimizer: Optimizer, rollout: Rollout, args: Settings, fast: Fast
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """Learn from the rollout. Returns the last epoch's mean losses, and the last step's ratios."""
+    """Learn from the rollout. Returns the last epoch's mean losses and last minibatch's ratios."""
     table = rollout.flat()
     for _ in range(args.update_epochs):
         minibatches = shuffled_minibatches(rollout, args.num_minibatches)
@@ -233,13 +239,14 @@ def learn(
     with torch.enable_grad():
         total, logged = loss(networks, batch, args)
         gradient = gradient_of_mean(total, batch.valid, optimizer.weights)  # as one long vector
-    optimizer.step(gradient * (args.max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1))
+    shorten = (args.max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1)  # as clip_grad_norm_
+    optimizer.step(gradient * shorten)
     return log_of(logged, batch.valid)
 
 
 def loss(networks: ActorCritic, batch: Rollout, args: Settings) -> tuple[Tensor, dict[str, Tensor]]:
     """What to minimise, and what to log as losses/NAME. Each tensor has one number per sample."""
-    policy, value = networks(batch.obs)
+    policy, value = networks(batch.obs)  # `value` is standardised, as the batch's are
     log_prob = policy.log_prob(batch.action)
     log_ratio = (log_prob - batch.log_prob).where(batch.valid, 0)
     ratio = log_ratio.exp()  # π(a|s) / π_old(a|s): how much likelier a has become
@@ -250,15 +257,14 @@ def loss(networks: ActorCritic, batch: Rollout, args: Settings) -> tuple[Tensor,
         clipped = value.clamp(batch.value - args.clip_coef, batch.value + args.clip_coef)
         value_loss = torch.maximum(value_loss, 0.5 * (clipped - batch.target) ** 2)
     total = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
-    total = total + policy.penalty(args)  # 0, unless continuous actions stray out of their range
+    total = total + policy.penalty(args)  # keeps continuous actions in range; 0 for discrete ones
     logged = {
         "policy_loss": policy_loss,
         "value_loss": value_loss,
         "entropy": entropy,
-        # The means of these two estimate the KL divergence, which is how far π is from π_old.
-        "old_approx_kl": -log_ratio,
-        "approx_kl": ratio - 1 - log_ratio,  # has less noise: joschu.net/blog/kl-approx
-        "clipfrac": ((ratio - 1).abs() > args.clip_coef).float(),
+        "approx_kl": ratio - 1 - log_ratio,  # its mean estimates the KL: joschu.net/blog/kl-approx
+        "old_approx_kl": -log_ratio,  # a simpler, noisier estimate
+        "clipfrac": ((ratio - 1).abs() > args.clip_coef).float(),  # the share beyond 1 ± ε
         "ratio": ratio,
     }
     return total, logged
@@ -267,15 +273,15 @@ def loss(networks: ActorCritic, batch: Rollout, args: Settings) -> tuple[Tensor,
 def objective(log_prob: Tensor, ratio: Tensor, advantage: Tensor, args: Settings) -> Tensor:
     """What the actor maximises, for each sample. Each method cures a fault of the one before."""
     if args.algorithm == "actor_critic":
-        # Raising log π·A makes actions with A > 0 likelier, and the others rarer. It is right only
-        # for samples of π itself, so each sample can be used only once.
+        # Raising A·log π makes actions with A > 0 likelier, and the others rarer. It assumes that
+        # the present π chose them, which stops being true as π learns. So it gets only one epoch.
         return log_prob * advantage
     if args.algorithm == "importance_sampling":
         # At ratio 1 this has the same gradient. As π moves, the ratio corrects for samples that
         # π_old drew, so they can be reused. But nothing bounds it, and π may stray until it fails.
         return ratio * advantage
-    # PPO: moving the ratio beyond 1 ± ε earns nothing, so π has no reason to stray. The minimum
-    # caps gains but not losses, so a bad action that became likelier is always pushed back.
+    # PPO: stop pushing a good action above ratio 1 + ε, or a bad one below 1 − ε, so that π has no
+    # reason to stray. The minimum leaves a move the wrong way unclipped, so that it is pushed back.
     clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     return torch.minimum(ratio * advantage, clipped * advantage)
 
@@ -335,13 +341,9 @@ def mlp(*sizes: int) -> nn.Sequential:
     return layers
 
 
-Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
-
-
-def layer(module: Layer, gain: float = math.sqrt(2)) -> Layer:
+def layer(module: Any, gain: float = math.sqrt(2)) -> Any:
     """Orthogonal weights keep a signal's size, and √2 makes up for what an activation cuts off."""
     nn.init.orthogonal_(module.weight, gain)
-    assert module.bias is not None
     nn.init.zeros_(module.bias)
     return module
 
@@ -351,7 +353,7 @@ def apply_head(head: nn.Linear, x: Tensor) -> Tensor:
     return head(x) if head.out_features > 4 else (x[:, None] * head.weight).sum(2) + head.bias
 
 
-# <<< This script only: the policy.
+# <<< Only in this script: the policy.
 class ELU(nn.Module):
     """x above 0, and eˣ − 1 below. It compiles to faster code than nn.ELU, which repeats its eˣ."""
 
@@ -438,7 +440,8 @@ class TensorArgs:
             setattr(self, field.name, getattr(args, field.name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if value is not None and (name.endswith("_coef") or name in ("max_grad_norm", "progress")):
+        others = "gamma", "gae_lambda", "max_grad_norm", "progress"
+        if value is not None and (name.endswith("_coef") or name in others):
             value = torch.zeros((), device=self._device).fill_(value)
         vars(self)[name] = value
 
@@ -499,7 +502,7 @@ def mean_of_logs(logs: Sequence[Log], valid: Tensor) -> dict[str, Tensor]:
     return dict(zip(logs[0].names, means, strict=True))
 
 
-def measure(rollout: Rollout) -> dict[str, Tensor]:
+def rollout_stats(rollout: Rollout) -> dict[str, Tensor]:
     columns = torch.stack([rollout.reward, rollout.target, rollout.target - rollout.value], 2)
     mean, std = mean_and_std(moments(columns, rollout.valid))
     explained = 1 - (std[2] / std[1]) ** 2  # 1 if V predicted the targets, 0 if it knew nothing
@@ -770,15 +773,11 @@ import threading
 import time
 import warnings
 import zipfile
-from contextlib import suppress
 from copy import copy
 from dataclasses import asdict, make_dataclass, replace
-from datetime import datetime
-from functools import cache
-from itertools import islice
+from datetime import datetime, timedelta
 from operator import getitem
 from pathlib import Path
-from typing import Annotated, get_type_hints
 
 import filelock
 import gymnasium as gym
@@ -824,7 +823,7 @@ def train(
     with ExitStack() as cleanup:
         enter_process(args, cleanup)
         run = Run(*prepare_together(args, make_envs), make_envs)
-        if summary := run.summary_if_finished():
+        if summary := gather(run.summary_if_finished())[0]:
             return summary
         run.begin(cleanup)
         try:
@@ -855,6 +854,7 @@ class Run:
         self.speeds: list[float] = []
         self.saved_at = -math.inf
         self.saved_step = 0
+        self.first_step = self.step
         self.best: Checkpoint = {}  # what best/ holds
 
     @property
@@ -979,7 +979,7 @@ class Run:
         summary = NO_SCORES | scores | {"device": self.device.type, "seconds": seconds}
         summary |= {"global_step": self.step, "steps_per_second": statistics.harmonic_mean(speeds)}
         text = json.dumps(summary | {"args": self.latest["args"]}, indent=2)
-        if self.leads and self.step:
+        if self.leads and (self.step > self.first_step or not self.signal):
             write_atomically(self.folder / "summary.json", text.encode())
         if self.signal and self.step:
             self.report.say(f"stopped at step {self.step:,}: go on with --resume {self.folder}")
@@ -998,7 +998,7 @@ def check_finite(iteration: Iteration, weights: dict[str, Tensor]) -> None:
 
 # ---- Settings: the user's, over a saved run's, over the task's defaults --------------------------
 
-# <<< This script only: the defaults.
+# <<< Only in this script: the defaults.
 SCRIPT = "ppo_continuous"
 DEFAULT_TASK = "Pendulum-v1"
 
@@ -1064,15 +1064,21 @@ def prepare(args: Args, make_envs: MakeEnvs | None) -> tuple[Settings, Checkpoin
     asked = with_saved(args, saved) if saved else replace(args)
     asked.env_id = asked.env_id or ("custom" if make_envs else DEFAULT_TASK)
     asked.run_dir = choose_folder(args, asked.env_id, saved)
-    if make_envs and asked.env_kwargs:
+    if make_envs and args.env_kwargs:
         raise RunError("env_kwargs cannot reach make_envs: drop them, and pass them in there")
+    asked.env_kwargs = {} if make_envs else asked.env_kwargs
     cxx = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
     if asked.compile and not args.evaluate and not shutil.which(cxx):
         raise RunError(f"torch.compile needs a C++ compiler: install {cxx}, or pass --no-compile")
-    with seeded(0), open_envs(asked, make_envs, 1, 0) as envs:  # one, to read its spaces
-        task = saved_task(saved, envs.task, args) if saved else envs.task
-
     goes_on = args.resume or args.evaluate
+    known = Task(**saved["task"]) if saved else None
+    with seeded(0), open_envs(asked, make_envs, 1, 0, known if goes_on else None) as envs:
+        task = envs.task
+    if known and (keep_layout(known, task)[:3] != task[:3]):  # older formats hid less from actors
+        raise RunError(
+            f"the actor in {source} saw other parts of the observation: drop --init-from"
+        )
+
     start = saved if goes_on else {"global_step": 0, "gain": 1.0, "agent": saved.get("agent", {})}
     used = settle(asked, task, family_of(asked, make_envs), start)
     if not args.evaluate:
@@ -1220,6 +1226,7 @@ CPU_OPTIONS = {
     "cpp.use_decompose_tanh": True,  # tanh is faster by way of exp
     "fallback_random": True,  # generated code would draw its noise one number at a time
     "cpp.vec_isa_ok": True,  # trust the CPU's flags: probing them slows every start
+    "cpp.enable_floating_point_contract_flag": "fast",  # multiply and add in one instruction
     # The actor's and the critic's layers of one shape become one batched product.
     "post_grad_fusion_options": {"batch_linear_post_grad": {"min_fuse_set_size": 2}},
 }
@@ -1234,7 +1241,8 @@ def accelerator(args: Settings, device: torch.device, cleanup: ExitStack) -> Fas
     if not args.compile:
         return lambda function: function
     # Trace the gradient into the step's one graph. A sweep may try more shapes than torch's eight.
-    cleanup.enter_context(torch._dynamo.config.patch(trace_autograd_ops=True, recompile_limit=256))
+    tracing = dict(trace_autograd_ops=True, recompile_limit=256, record_runtime_overhead=False)
+    cleanup.enter_context(torch._dynamo.config.patch(tracing))
     cleanup.callback(cuda_graph_of.cache_clear)
     known = torch._inductor.list_options() if device.type == "cpu" else []  # versions differ
     options: dict[str, Any] = {name: x for name, x in CPU_OPTIONS.items() if name in known}
@@ -1243,7 +1251,8 @@ def accelerator(args: Settings, device: torch.device, cleanup: ExitStack) -> Fas
     def fast(function: Callable[..., Any]) -> Callable[..., Any]:
         often = function in (act, learn)  # for the rest, generating code costs more than it saves
         compiled = partial(torch.compile, function, fullgraph=True, dynamic=False)
-        if device.type == "cuda" and args.cuda_graphs:
+        short = args.num_steps <= 128  # tracing a longer loop over the steps would take too long
+        if device.type == "cuda" and args.cuda_graphs and (often or short):
             return compiled(backend=fuse_and_replay if often else replay)
         return compiled(options=options) if often else function
 
@@ -1337,7 +1346,8 @@ def enter_process(args: Args, cleanup: ExitStack) -> None:
         store = dist.PrefixStore(f"start {store.add(f'starts of rank {rank}', 1)}", store)
         backend = "nccl" if device.type == "cuda" else "gloo"
         with polite_workers():
-            dist.init_process_group(backend, store=store, rank=rank, world_size=world)
+            patience = timedelta(days=1)  # the others wait while rank 0 evaluates
+            dist.init_process_group(backend, None, patience, world, rank, store)
         # After an error the other ranks may never come, and leaving the group would wait for them.
         cleanup.push(lambda error, *_: None if error else dist.destroy_process_group())
         threads = cores()  # torchrun would leave each rank one thread
@@ -1455,12 +1465,13 @@ class Task(NamedTuple):
     shapes: Sequence[list[int]] = ()  # of each part; checkpoints of format 1 do not know them
 
 
-def describe(space: gym.Space, action_space: gym.Space) -> Task:
-    everything = leaves(space, [])
+def describe(space: gym.Space, action_space: gym.Space, new: bool) -> Task:
+    """Lay out the spaces. What could mean two things is refused, unless a saved run has decided."""
+    everything = leaves(space, [], new)
     hidden = [part for part in everything if {"critic", "privileged_state"} & {*part[0]}]
     masks = [part for part in everything if "action_mask" in part[0] and part not in hidden]
     others = [part for part in everything if part not in masks + hidden]
-    if not masks and (not others or any("action_mask" in keys for keys, _ in hidden)):
+    if new and not masks and (not others or any("action_mask" in keys for keys, _ in hidden)):
         raise RunError("the actor needs an observation, and any action_mask: move them out to it")
     parts = masks + others + hidden  # the order of a row
     fields = []
@@ -1475,25 +1486,25 @@ def describe(space: gym.Space, action_space: gym.Space) -> Task:
     if image and min(image[height_axis(image) :][:2]) < 36:  # too small for the convolutions
         image = ()
     dtype = torch.uint8 if pixels else torch.float32
-    actions = describe_actions(action_space, masks)
+    actions = describe_actions(action_space, masks if new else [])
     actor_size = sum(sizes[: len(masks + others)])
     return Task(fields, sum(sizes), actor_size, dtype, image, actions, shapes)
 
 
-def leaves(space: Any, keys: list[Any]) -> list[tuple[list[Any], Any]]:
+def leaves(space: Any, keys: list[Any], new: bool) -> list[tuple[list[Any], Any]]:
     """The arrays in a nested space, each with the keys that lead to it."""
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         inner = dict(space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space))
-        if "critic" in inner and not inner.keys() & {"actor", "policy"}:
+        if new and "critic" in inner and not inner.keys() & {"actor", "policy"}:
             fix = "call it privileged_state to hide it from the actor, or else give it another name"
             raise RunError(f"an observation has `critic`, but no `actor` or `policy`: {fix}")
-        return [leaf for key, part in inner.items() for leaf in leaves(part, [*keys, key])]
+        return [leaf for key, part in inner.items() for leaf in leaves(part, [*keys, key], new)]
     if not isinstance(space, gym.Space) or space.shape is None:
         raise RunError(f"observations are {type(space).__name__}: give a gymnasium.spaces.Box")
     return [(keys, space)]
 
 
-# <<< This script only: its kinds of action.
+# <<< Only in this script: its kinds of action.
 def describe_actions(space: Any, masks: list[Any]) -> dict[str, Any]:
     if not (isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f"):
         fix = "a single Box" if space.shape is None else "ppo_discrete.py"
@@ -1504,15 +1515,12 @@ def describe_actions(space: Any, masks: list[Any]) -> dict[str, Any]:
 # >>>
 
 
-def saved_task(saved: Checkpoint, found: Task, args: Args) -> Task:
-    """The layout that a saved network was made for, if the environment still has its spaces."""
-    task = Task(**saved["task"])
+def keep_layout(task: Task, found: Task) -> Task:
+    """The layout that a network was made for, if the environment still has its spaces."""
     lists = partial(tree_map_only, Tensor, Tensor.tolist)
     same = lists(found.actions | task.actions | {"mask": 0}) == lists(found.actions | {"mask": 0})
     same &= sorted(task.fields, key=str) == sorted(found.fields, key=str)
-    same &= task.obs_size == found.obs_size
-    # An older run goes on in the layout that it had, but a new one must not inherit it.
-    if not same or (args.init_from and task[:3] != found[:3]):
+    if not same or task.obs_size != found.obs_size:
         raise RunError("the saved run has other observations or actions: keep its environment")
     return task._replace(actions=found.actions | task.actions)
 
@@ -1632,6 +1640,7 @@ def height_axis(shape: tuple[int, ...]) -> int:
 # ---- Environments --------------------------------------------------------------------------------
 
 MakeEnvs: TypeAlias = Callable[[int, int], gym.vector.VectorEnv]
+POOL_SETTINGS = {"seed", "num_envs", "batch_size"}  # envpool's, which only the run may set
 
 
 def start_pools(
@@ -1658,9 +1667,14 @@ def open_envs(
         check_env(env, count)
         yield Envs(env, seed, task, args.log_info)
     finally:
-        workers = isinstance(env.unwrapped, gym.vector.AsyncVectorEnv)  # one may have died, or hang
+        # Closing would wait for ever if a worker process has died, or hangs.
+        forked = isinstance(env.unwrapped, gym.vector.AsyncVectorEnv)
+        workers = env.unwrapped.processes if forked else []
+        deadline = threading.Timer(5, lambda: [worker.kill() for worker in workers])
+        deadline.start()
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
-            env.close(**{"timeout": 3} if workers else {})
+            env.close()
+        deadline.cancel()
 
 
 def check_env(env: gym.vector.VectorEnv, count: int) -> None:
@@ -1725,7 +1739,8 @@ class Envs:
         if (legal := self.info.get("legal_action_mask")) is not None:
             mask = gym.spaces.MultiBinary(legal.shape[1:])
             space = gym.spaces.Dict(observation=space, action_mask=mask)
-        self.task = task or describe(space, env.single_action_space)
+        found = describe(space, env.single_action_space, new=not task)
+        self.task = keep_layout(task, found) if task else found
         self.obs = self.as_rows(obs, self.info, check=True)
         self.xp: Any = torch if isinstance(self.obs, Tensor) else np
         self.resetting = self.xp.zeros(env.num_envs, dtype=bool, device=self.obs.device)
@@ -1881,8 +1896,11 @@ class Tally:
         numbers = torch.stack([column[step, env] for column in columns], 1).cpu()
         began = len(self.held) + step.cpu() + 1 - numbers[:, 1].long()
         held = torch.cat([self.held, self.held.new_zeros(len(over), *self.held.shape[1:])])
-        held.index_add_(0, began, torch.stack([numbers.nan_to_num(), ~numbers.isnan()], 1))
-        oldest = len(held) - int((self.lengths * (~self.over & self.counted)).max())
+        held.index_add_(
+            0, began.clamp(min=0), torch.stack([numbers.nan_to_num(), ~numbers.isnan()], 1)
+        )
+        longest = int((self.lengths * (~self.over & self.counted)).max())  # of those that go on
+        oldest = len(held) - min(longest, EVAL_STEP_LIMIT)  # do not wait for an endless one
         self.held = held[oldest:]
         self.recent.clear()
         return held[:oldest].sum(0)
@@ -1914,7 +1932,7 @@ class Pools(gym.vector.VectorEnv):
         family = envpool_path(env_id)
         import envpool
 
-        if taken := ", ".join(options.keys() & {"seed", "env_seed", "num_envs", "batch_size"}):
+        if taken := ", ".join(options.keys() & POOL_SETTINGS):
             raise RunError(f"--env-kwargs cannot set {taken}: use --seed and --num-envs")
         draws = options.keys() & {"render_mode", "from_pixels"}
         if "mujoco" in family and draws and not load_egl():
@@ -2122,31 +2140,28 @@ def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     if script != SCRIPT:
         raise RunError(f"{path} was saved by {script}.py: open it with that script")
     if saved["format"] < FORMAT:
-        return from_format_2(from_format_1(saved) if saved["format"] == 1 else saved)
-    if not torch.allclose(fingerprint(saved), saved["fingerprint"], rtol=1e-3, atol=1e-3):
+        return migrated(saved)
+    gap = (fingerprint(saved) - saved["fingerprint"]).norm(dim=1)
+    if (gap > 0.02 * saved["fingerprint"].norm(dim=1) + 1e-3).any():  # more than any rounding
         raise RunError("the saved network differs: use the code that trained it")
     return saved
 
 
-def from_format_1(saved: Checkpoint) -> Checkpoint:
-    """That format trained with plain Adam, and held NumPy's numbers as they were, or as text."""
-    plain_ppo = {"optimizer": "adam", "level_values": False, "fence_coef": 0.0}
-    args = saved["args"] | {name: x for name, x in plain_ppo.items() if hasattr(Args, name)}
-    for name in args.keys() - {"env_id", "env_kwargs", "exp_name", "run_dir"}:
-        args[name] = plain(tree_map_only(str, parse_value, args[name]), name)
-    agent = {re.sub("^value_norm", "networks.value_norm", k): x for k, x in saved["agent"].items()}
-    counts = {"global_step": int(saved["global_step"]), "gain": float(saved["gain"])}
-    return saved | counts | {"args": args, "agent": agent}
-
-
-def from_format_2(saved: Checkpoint) -> Checkpoint:
-    """That format also held settings that had no effect, and did not say which were derived."""
-    args = dict(saved["args"])
+def migrated(saved: Checkpoint) -> Checkpoint:
+    args = saved["args"]
+    if saved["format"] == 1:  # it trained with plain Adam, and held NumPy's numbers, some as text
+        plain_ppo = {"optimizer": "adam", "level_values": False, "fence_coef": 0.0}
+        args |= {name: x for name, x in plain_ppo.items() if hasattr(Args, name)}
+        for name in args.keys() - {"env_id", "env_kwargs", "exp_name", "run_dir"}:
+            args[name] = plain(tree_map_only(str, parse_value, args[name]), name)
+        rename = partial(re.sub, "^value_norm", "networks.value_norm")
+        saved["agent"] = {rename(key): x for key, x in saved["agent"].items()}
+        saved |= {"global_step": int(saved["global_step"]), "gain": float(saved["gain"])}
+    # Formats 1 and 2 held settings that had no effect, and did not say which were derived.
     args["hidden_sizes"] = (512,) if saved["task"]["image"] else tuple(args["hidden_sizes"])
-    ignored = args["env_kwargs"] if saved["own_envs"] else ["seed"] * (":" not in args["env_id"])
-    args["env_kwargs"] = {key: x for key, x in args["env_kwargs"].items() if key not in ignored}
-    derived = ["update_epochs", "gae_lambda"] if args["algorithm"] == "actor_critic" else []
-    return saved | {"format": FORMAT, "args": args, "derived": derived}
+    if ":" not in args["env_id"]:
+        args["env_kwargs"] = {k: x for k, x in args["env_kwargs"].items() if k not in POOL_SETTINGS}
+    return saved | {"format": FORMAT, "derived": ["update_epochs", "gae_lambda"]}
 
 
 def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
@@ -2235,10 +2250,12 @@ class Report:
 
     def iteration(self, iteration: Iteration, pools: list[Envs], began: float) -> dict[str, float]:
         """Log and show an iteration that began at this time, and return all of its scalars."""
-        scalars = iteration.scalars | self.episode_means(pools)
+        mine = [(x.tally.release(), x.tally.knows_success, x.bootstrapped) for x in pools]
+        episodes, knows_success, bootstrapped = zip(*sum(gather(mine), []), strict=True)
+        scalars = iteration.scalars | self.episode_means(torch.stack(episodes), any(knows_success))
         batch = self.args.num_envs * self.args.num_steps
         now = time.perf_counter()
-        scalars["charts/reward_per_step"] -= sum(gather(sum(x.bootstrapped for x in pools))) / batch
+        scalars["charts/reward_per_step"] -= sum(bootstrapped) / batch
         scalars["charts/SPS"] = batch / (now - began)
         scalars["time/env"] = sum(envs.waited for envs in pools)
         scalars["time/policy"] = pools[-1].received_at - began - scalars["time/env"]
@@ -2253,15 +2270,13 @@ class Report:
             self.shown_at = now
         return scalars
 
-    def episode_means(self, pools: list[Envs]) -> dict[str, float]:
-        """Means over all ranks, once there is an episode for every eighth environment."""
-        released = torch.stack([envs.tally.release() for envs in pools]).sum(0)
-        released[1, 2] *= any(envs.tally.knows_success for envs in pools)
-        self.episodes += sum(gather(released))
-        sums, counts = self.episodes.tolist()
+    def episode_means(self, released: Tensor, knows_success: bool) -> dict[str, float]:
+        """Nothing until there is an episode for every eighth environment, and then their means."""
+        sums, counts = self.episodes.add_(released.sum(0)).tolist()
         if counts[0] < self.args.num_envs / 8:
             return {}
         self.episodes.zero_()
+        counts[2] *= knows_success
         return {tag: x / n for tag, x, n in zip(self.tags, sums, counts, strict=True) if n}
 
     def progress(self) -> str:

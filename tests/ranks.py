@@ -25,7 +25,7 @@ def one_update(ppo, rank=0, world=1):
     ppo.level_values(run.networks, run.rollout, run.args)
     run.advantages()
     ppo.update_value_normaliser(run.networks, run.rollout)
-    metrics = run.update() | ppo.measure(run.rollout)
+    metrics = run.update() | ppo.rollout_stats(run.rollout)
     ppo.update_obs_normaliser(run.networks, run.rollout)
     run.args.target_kl = 1e-9
     run.update()

@@ -51,7 +51,9 @@ def as_format_2(folder, **args):
 def test_format_2_loses_the_settings_that_had_no_effect(ppo, small):
     """An image's network had 512 features whatever was asked, and envpool's seed was the run's."""
     ppo.train(small(ppo, env_id="Pong-v5", num_envs=1, total_timesteps=1, run_dir="run"))
-    as_format_2("run", hidden_sizes=(64, 64), env_kwargs={"seed": 3, "noop_max": 5})
+    as_format_2(
+        "run", hidden_sizes=(64, 64), env_kwargs={"seed": 3, "batch_size": 1, "noop_max": 5}
+    )
     used = ppo.train(ppo.Args(resume="run", total_timesteps=16))["args"]
     assert (used["hidden_sizes"], used["env_kwargs"]) == ([512], {"noop_max": 5})
 
@@ -70,7 +72,7 @@ def test_an_older_run_keeps_its_layout_but_does_not_pass_it_on(ppo, small):
     ppo.train(ppo.Args(resume="run", total_timesteps=32), named("critic", "policy"))
     task = ppo.load_agent("run").task
     assert (task.fields[0][0], task.actor_size) == (["critic"], 5)
-    with pytest.raises(ppo.RunError, match="other observations"):
+    with pytest.raises(ppo.RunError, match="saw other parts"):
         ppo.train(small(ppo, init_from="run"), named("critic", "policy"))
 
 
@@ -270,3 +272,34 @@ def test_a_film_goes_into_a_new_folder(ppo, small):
     ppo.train(small(ppo, run_dir="run", env_kwargs={"max_episode_steps": 4}))
     ppo.train(ppo.Args(evaluate="run", capture_video=True, run_dir="films/one"))
     assert [path.name for path in Path("films/one").iterdir()] == ["video.gif"]
+
+
+def test_an_older_run_goes_on_where_a_new_one_would_be_refused(ppo, small):
+    """Format 2 read a mask of four as one entry for each choice of each part."""
+    bits, actions = gym.spaces.MultiBinary, gym.spaces.MultiDiscrete([2, 2])
+    clear = gym.spaces.Dict(action_mask=gym.spaces.Tuple([bits(2), bits(2)]))
+    ppo.train(small(ppo, num_envs=2, total_timesteps=16, run_dir="run"), samplers(clear, actions))
+    saved = checkpoint("run")
+    saved["task"] |= {"fields": [(["action_mask"], [])], "shapes": [[4]]}
+    torch.save(saved, "run/checkpoint.pt")
+    as_format_2("run")
+    ambiguous = samplers(gym.spaces.Dict(action_mask=bits(4)), actions)
+    assert ppo.train(ppo.Args(resume="run", total_timesteps=32), ambiguous)["global_step"] == 32
+    assert checkpoint("run")["task"]["actions"]["mask"] == "parts"
+
+
+def test_a_resume_that_is_stopped_at_once_leaves_the_summary(ppo, small):
+    def interrupt(toy, actions):
+        raise KeyboardInterrupt
+
+    ppo.train(small(ppo, eval_episodes=2, run_dir="run"), toys(ppo))
+    before = Path("run/summary.json").read_text()
+    with pytest.raises(KeyboardInterrupt):
+        ppo.train(ppo.Args(resume="run", total_timesteps=1e4), toys(ppo, reward=interrupt))
+    assert Path("run/summary.json").read_text() == before
+
+
+def test_saved_env_kwargs_do_not_stand_in_the_way_of_make_envs(ppo, small):
+    ppo.train(small(ppo, env_kwargs={"max_episode_steps": 9}, run_dir="run"))
+    own = lambda num_envs, seed: gym.make_vec("CartPole-v1", num_envs)  # noqa: E731
+    assert ppo.train(small(ppo, init_from="run"), own)["args"]["env_kwargs"] == {}

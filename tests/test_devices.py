@@ -23,7 +23,7 @@ def test_the_steps_stay_on_their_device_and_read_nothing_back(ppo, image):
     ppo.level_values(networks, rollout, run.args)
     run.advantages()
     ppo.update_value_normaliser(networks, rollout)
-    outputs += [*run.update().values(), *ppo.measure(rollout).values()]
+    outputs += [*run.update().values(), *ppo.rollout_stats(rollout).values()]
     ppo.update_obs_normaliser(networks, rollout)
     assert all(x.is_meta for x in [*outputs, *rollout, *networks.state_dict().values()])
     run.args.target_kl = 0.01  # the one read that there is, which shows that a read is noticed

@@ -8,7 +8,7 @@ from helpers import assert_same, both, checkpoint, curve, edited
 
 ON_A_CPU = 'device.type == "cuda" and args.cuda_graphs', "args.cuda_graphs"
 SIZES = {"total_timesteps": 128 * 7, "update_epochs": 2, "hidden_sizes": (8,), "level_values": True}
-LOOP = "        args.progress = step / args.total_timesteps\n"
+LOOP = "        optimizer.learning_rate.fill_(learning_rate)\n"
 MOVES_MID_RUN = LOOP, LOOP + "        optimizer.mean = optimizer.mean / 2\n"
 
 

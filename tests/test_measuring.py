@@ -85,6 +85,12 @@ def test_the_training_return_is_not_that_of_the_first_episodes_to_end(ppo, small
     assert len(returns) > 5 and returns == pytest.approx([52.5] * len(returns), rel=0.25)
 
 
+def test_an_endless_episode_does_not_hold_back_the_others_for_ever(ppo, small, monkeypatch):
+    monkeypatch.setattr(ppo, "EVAL_STEP_LIMIT", 10)
+    ppo.train(small(ppo, run_dir="run"), toys(ppo, lengths=(5, 10**9)))
+    assert set(curve("run", "charts/episodic_length")) == {5}
+
+
 def test_the_closing_evaluation_also_scores_sampled_actions(ppo, small):
     """Repeating an action pays nothing, and all observations look alike."""
 

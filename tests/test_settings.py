@@ -151,7 +151,7 @@ def test_help_has_every_flag_in_groups_with_the_true_defaults(ppo, used, capsys)
     values = used(ppo, **UNSET)
     values["num_steps"] *= values["num_envs"]
     for name in values.keys() & {*UNSET, "gamma", "ent_coef", "learning_rate", "adaptive_kl"}:
-        said = re.search(flags[name] + r" .*?Default: (?:of )?([\d.]+)", shown)[1]
+        said = re.search(flags[name] + r" .*?Default: (?:one per )?([\d.]+)", shown)[1]
         assert float(said) == (1024 if name == "num_minibatches" else values[name])
 
 

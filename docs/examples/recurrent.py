@@ -163,7 +163,9 @@ def iterate(
             minibatches = [(starts[:, None] + envs).flatten() for envs in order]
             logs = [fast(ppo.learn)(agent, optimizer, table, rows, args) for rows in minibatches]
         ppo.update_obs_normaliser(networks, rollout)
-        scalars = ppo.as_scalars(ppo.mean_of_logs(logs, rollout.valid), ppo.measure(rollout), rate)
+        scalars = ppo.as_scalars(
+            ppo.mean_of_logs(logs, rollout.valid), ppo.rollout_stats(rollout), rate
+        )
         factor = ppo.adapt_to_kl(factor, scalars["losses/approx_kl"], step, args)
         yield ppo.Iteration(step + batch, factor, scalars, logs[-1].ratio, rollout)
 
