@@ -1747,7 +1747,7 @@ class Envs:
         self.tally = Tally(self.xp, self.resetting, info_keys)
         self.networks: ActorCritic | None = None  # only in training
         self.steps = self.last_cut = 0
-        self.waited = self.bootstrapped = 0.0  # seconds in `recv`, and what it added to the rewards
+        self.waited = self.bootstrapped = 0.0  # seconds spent in here, and V added to rewards
 
     def for_training(self, networks: ActorCritic, args: Settings) -> Envs:
         self.networks = networks
@@ -1776,9 +1776,11 @@ class Envs:
         return self.obs, self.info  # `__init__` has done it
 
     def send(self, action: Array) -> None:
+        start = time.perf_counter()
         self.action = action
         if isinstance(self.env, Pools):
             self.env.send(action)
+        self.waited += time.perf_counter() - start
 
     def recv(self) -> tuple[Array, ...]:
         start = time.perf_counter()

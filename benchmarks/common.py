@@ -1,16 +1,22 @@
-"""What every benchmark needs: the trainers, a record of the machine, intervals and result files."""
+"""What every benchmark needs: the trainers, fresh processes, the machine and result files."""
 
 import importlib
 import importlib.metadata
+import inspect
 import json
+import os
+import pickle
 import platform
+import subprocess
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from worker import CORES
+import joblib
 
+CORES = joblib.cpu_count()
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ["torch", "envpool", "gymnasium", "stable_baselines3", "rl_games", "jax", "rejax"]
 
@@ -51,24 +57,8 @@ def scalars(folder: str | Path) -> dict[str, list[Any]]:
     return {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
 
 
-def mean_and_interval(tasks: list[np.ndarray]) -> tuple[float, float, float]:
-    """The mean over tasks of their seeds' scores, and a 95% interval from resampling seeds."""
-    choose = np.random.default_rng(0).choice
-    draws = np.mean([choose(scores, (2000, len(scores))).mean(1) for scores in tasks], 0)
-    low, high = np.percentile(draws, [2.5, 97.5])
-    return float(np.mean([scores.mean() for scores in tasks])), low, high
-
-
 def load(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text()) if path.exists() else {}
-
-
-def load_matching(path: Path, **settings: object) -> dict[str, Any]:
-    """Earlier results to go on from, which must have been measured with these settings."""
-    results = load(path)
-    if other := [name for name, value in settings.items() if results.get(name, value) != value]:
-        raise SystemExit(f"error: {path} was measured with other {other[0]}: choose a new --out")
-    return results | settings
 
 
 def save(path: Path, results: dict[str, Any]) -> None:
@@ -77,3 +67,34 @@ def save(path: Path, results: dict[str, Any]) -> None:
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
     partial.replace(path)
+
+
+class WorkerError(SystemExit):
+    """A process failed. Left uncaught, this ends the benchmark with that process's output."""
+
+
+def python(*words: object, **options: Any) -> str:
+    command = [sys.executable, *map(str, words)]
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    if done.returncode:
+        output = f"{done.stdout[-2000:]}{done.stderr[-2000:]}"
+        raise WorkerError(f"{' '.join(command)} failed with status {done.returncode}:\n{output}")
+    return done.stdout
+
+
+def call(
+    function: Callable[..., Any], *arguments: object, env: dict[str, str] | None = None
+) -> Any:
+    """`function(*arguments)` in a process of its own, with these environment variables added."""
+    module = Path(inspect.getfile(function)).stem
+    with tempfile.TemporaryDirectory() as folder:  # some simulators litter the working folder
+        Path(folder, "arguments").write_bytes(pickle.dumps(arguments))
+        words = Path(__file__).resolve(), module, function.__name__
+        python(*words, cwd=folder, env=os.environ | (env or {}))
+        return json.loads(Path(folder, "result").read_text())
+
+
+if __name__ == "__main__":
+    target = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])
+    result = target(*pickle.loads(Path("arguments").read_bytes()))
+    Path("result").write_text(json.dumps(result))

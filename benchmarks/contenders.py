@@ -1,4 +1,4 @@
-"""Measure one contender on one piece of work. Each function here runs in a worker."""
+"""A piece of work that every contender does alike, and how each is measured on it."""
 
 import dataclasses
 import importlib
@@ -8,13 +8,65 @@ import time
 from typing import Any
 
 import numpy as np
-import psutil
-from common import ROOT, scalars, script_for, trainer
-from work import WARM_UP, Work, make_pools
-from worker import CORES, python
+from common import CORES, ROOT, python, scalars, script_for
 
 SIZES = ["env_id", "num_envs", "num_steps", "num_minibatches", "update_epochs"]
 Setting = dict[str, Any]
+WARM_UP = 2  # iterations left out of every contender's rate
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    env_id: str
+    num_envs: int
+    num_steps: int
+    num_minibatches: int
+    update_epochs: int
+    iterations: int
+    hidden_sizes: tuple[int, ...] = (64, 64)
+    device: str = "cpu"
+
+    @property
+    def batch(self) -> int:
+        return self.num_envs * self.num_steps
+
+    @property
+    def name(self) -> str:
+        return f"{self.env_id}, {self.num_envs} × {self.num_steps}"
+
+    @property
+    def has_images(self) -> bool:
+        """Then every contender uses the Nature network, and not `hidden_sizes`."""
+        import envpool
+
+        return len(envpool.make_spec(self.env_id).gymnasium_observation_space.shape or ()) == 3
+
+    def rate(self, ends: list[float]) -> float:
+        """Steps over wall time, from the end of the warm-up to the end of the last iteration."""
+        assert len(ends) == self.iterations, f"{len(ends)} iterations were reported"
+        return self.batch * (len(ends) - WARM_UP) / (ends[-1] - ends[WARM_UP - 1])
+
+
+def pool_options(env_id: str, threads: int) -> dict[str, Any]:
+    import envpool
+
+    atari = hasattr(envpool.make_spec(env_id).config, "noop_max")
+    return {"num_threads": threads} | dict.fromkeys(["episodic_life", "reward_clip"] * atari, True)
+
+
+def make_pools(env_id: str, num_envs: int, count: int, threads: int, seed: int = 0) -> list[Any]:
+    """Pools whose threads are scheduled as the trainer's are."""
+    import envpool
+
+    from ppo_discrete import polite_workers
+
+    options = pool_options(env_id, threads)
+    sizes = [len(range(i, num_envs, count)) for i in range(count)]
+    with polite_workers():
+        return [
+            envpool.make_gymnasium(env_id, num_envs=size, seed=seed + i * num_envs, **options)
+            for i, size in enumerate(sizes)
+        ]
 
 
 def ours(work: Work, flags: list[str], processes: int = 1) -> dict[str, Any]:
@@ -88,21 +140,3 @@ def best_setting(work: Work, name: str, settings: list[Setting]) -> Setting:
         other = best | {"onednn": True}
         return other if speed(other) > max(speeds) else best
     return best
-
-
-def start_up(env_id: str, given: list[Setting]) -> list[dict[str, float]]:
-    """For each `train` of this process, the seconds to its first update and the memory then."""
-    ppo = trainer(env_id)
-    ppo.tune_process()
-    results = []
-    started = psutil.Process().create_time()
-
-    def first_update(numbers: dict[str, float]) -> bool:
-        megabytes = psutil.Process().memory_info().rss / 2**20
-        results.append({"seconds": time.time() - started, "megabytes": megabytes})
-        return True
-
-    for arguments in given:
-        ppo.train(ppo.Args(env_id=env_id, eval_episodes=0, **arguments), on_iteration=first_update)
-        started = time.time()
-    return results

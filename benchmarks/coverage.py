@@ -13,8 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import tyro
-from common import machine, save
-from worker import WorkerError, call
+from common import WorkerError, call, machine, save
 
 
 def families() -> dict[str, list[str]]:

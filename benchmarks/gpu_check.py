@@ -17,10 +17,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tyro
-from common import ROOT, machine, save
-from contenders import ours, peer
-from work import Work
-from worker import CORES, call, python
+from common import CORES, ROOT, call, machine, python, save
+from contenders import Work, ours, peer
 
 MODES = {"eager": ["--no-compile"], "compiled": ["--no-cuda-graphs"], "graphs": []}
 PASS_MARKS = {"ppo_discrete": 475, "ppo_continuous": -200}

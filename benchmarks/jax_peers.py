@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from work import Work, make_pools
+from contenders import Work, make_pools
 
 Tree = Any  # nested arrays
 ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3))

@@ -7,7 +7,7 @@ from typing import Any
 import envpool
 import numpy as np
 import torch
-from work import Work, make_pools, pool_options
+from contenders import Work, make_pools, pool_options
 
 
 def sb3_envs(env_id: str, num_envs: int, threads: int, seed: int = 0) -> Any:

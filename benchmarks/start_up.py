@@ -6,15 +6,33 @@ The clock starts with the process. A second `train` in it has other coefficients
 """
 
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
+import psutil
 import tyro
-from common import machine, save
-from contenders import start_up
-from worker import call
+from common import call, machine, save, trainer
 
 OTHER = {"gamma": 0.9, "gae_lambda": 0.8, "clip_coef": 0.1, "ent_coef": 0.02, "seed": 2}
+
+
+def start_up(env_id: str, given: list[dict[str, Any]]) -> list[dict[str, float]]:
+    """For each `train` of this process, the seconds to its first update and the memory then."""
+    ppo = trainer(env_id)
+    ppo.tune_process()
+    results = []
+    started = psutil.Process().create_time()
+
+    def first_update(numbers: dict[str, float]) -> bool:
+        megabytes = psutil.Process().memory_info().rss / 2**20
+        results.append({"seconds": time.time() - started, "megabytes": megabytes})
+        return True
+
+    for arguments in given:
+        ppo.train(ppo.Args(env_id=env_id, eval_episodes=0, **arguments), on_iteration=first_update)
+        started = time.time()
+    return results
 
 
 def main(

@@ -16,9 +16,8 @@ from typing import Any
 import numpy as np
 import psutil
 import tyro
-from common import load, machine, save, trainer
-from work import make_pools
-from worker import CORES, call
+from common import CORES, call, load, machine, save, trainer
+from contenders import make_pools
 
 GOALS = {"LunarLander-v3": 200, "Pendulum-v1": -200, "Hopper-v4": 2500, "HalfCheetah-v4": 3000}
 BUDGETS = {"LunarLander-v3": 1.5e6, "Pendulum-v1": 1.5e6, "Hopper-v4": 3e6, "HalfCheetah-v4": 3e6}

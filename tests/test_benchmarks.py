@@ -4,7 +4,6 @@ import importlib.util
 import json
 from pathlib import Path
 
-import pytest
 from helpers import ROOT, SMALL, python
 
 BENCHMARKS = ROOT / "benchmarks"
@@ -50,45 +49,6 @@ def test_start_up():
     assert times.keys() == {"cold", "warm", "second"} and times["second"]["seconds"] > 0
 
 
-def test_scores():
-    flags = "--no-compile --total-timesteps 2e4"
-    results = run("scores", "--tasks", "CartPole-v1", "--seeds", "1", f"--flags={flags}")
-    (result,) = results["flags"][flags]["CartPole-v1"].values()
-    assert result["curve"][0][0] == 0 and result["curve"][-1][1] == pytest.approx(result["score"])
-
-
-def test_scores_that_go_on_on_another_machine_say_so():
-    Path("out.json").write_text(json.dumps({"machine": {"cpu": "first"}}))
-    flags = "--no-compile --total-timesteps 1"
-    results = run("scores", "--tasks", "CartPole-v1", "--seeds", "1", f"--flags={flags}")
-    assert results["machine"] == {"cpu": "first"}
-    assert results["flags"][flags]["CartPole-v1"]["1"]["machine"]["cpu"] != "first"
-
-
-def test_the_ablation_sets_each_flag_beside_the_defaults(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    three = {seed: {"score": score} for seed, score in enumerate([9, 2, 7])}
-    one = {1: {"score": -1e-5}}
-    flags = {"": {"Taxi-v3": three, "Ant-v4": one, "Pong-v5": one}, "-a": {"Taxi-v3": one}}
-    flags["-b"] = {"Ant-v4": three}
-    assert importlib.import_module("scores_report").ablation({"flags": flags}).splitlines() == [
-        "| flags | Taxi-v3 | Ant-v4 |",
-        "|---|---|---|",
-        "| none | 6 (2 to 9) | 0 |",
-        "| `-a` | 0 |  |",
-        "| `-b` |  | 6 (2 to 9) |",
-    ]
-
-
-def test_memory():
-    flags = "--no-compile --num-envs 16 --total-timesteps 256"
-    results = run("memory", "--tasks", "CartPole-v1", "--seeds", "1", f"--flags={flags}")
-    assert results["runs"].keys() == {"CartPole-v1 --remember 1", "CartPole-v1 --no-remember 1"}
-    assert all(8 <= score <= 500 for score in results["runs"].values())
-    refused = python(BENCHMARKS / "memory.py", "--out=out.json", check=False)
-    assert refused.returncode == 1 and "other flags: choose a new --out" in refused.stderr
-
-
 def test_time_to_score():
     flags = ["--tasks", "LunarLander-v3", "--goal=-100000", "--no-compile"]
     times = run("time_to_score", *flags)["tasks"]["LunarLander-v3, seed 1"]
@@ -109,12 +69,6 @@ def test_a_time_that_did_not_reach_the_goal_is_not_shown_as_one(monkeypatch):
         "| A | 200 | 20 s | 20 s | only -35 at 61 s | over 2.9 | over 2.9 |",
         "| B | 200 | only -35 at 61 s | 20 s | 20 s |  | 1.0 |",
     ]
-
-
-def test_the_comparison_of_the_algorithms():
-    seeds = ["--seeds", "1", "--search-seeds", "2"]
-    results = run("algorithms", "--tasks", "CartPole-v1", *seeds, "--total-timesteps=1")
-    assert len(results["runs"]) == 7 * 3 + 10 and Path("objective.png").exists()
 
 
 def test_coverage_tells_training_from_refusal():

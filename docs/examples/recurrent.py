@@ -45,6 +45,7 @@ class Options:
     seed: int = 1
     compile: bool = True
     eval_episodes: int = 100
+    eval_every: float | None = None  # steps between evaluations. None: only at the end
     run_dir: str | None = None  # the run's folder. None: a new one under runs/
 
 
@@ -214,14 +215,20 @@ def train(options: Options) -> dict[str, Any]:
         pools = [Remembering(envs, agent, options, step_memory) for envs in plain]
         fast = ppo.accelerator(args, ppo.pick_device(args), cleanup)
         began = time.perf_counter()
+        every = args.eval_every or args.total_timesteps
+        evaluated = 0
+        scores = {}
         for iteration in iterate(ppo, args, agent, pools, fast):
             report.iteration(iteration, plain, began)
             weights = io.BytesIO()
             torch.save(agent.state_dict(), weights)
             ppo.write_atomically(folder / "agent.pt", weights.getvalue())
+            due = iteration.step // every > evaluated // every
+            if options.eval_episodes and (due or iteration.step == args.total_timesteps):
+                scores = evaluate(ppo, args, agent, options)
+                report.evaluation(iteration.step, scores)
+                evaluated = iteration.step
             began = time.perf_counter()
-        scores = evaluate(ppo, args, agent, options) if options.eval_episodes else {}
-        report.close(iteration.step, scores)
     return scores
 
 

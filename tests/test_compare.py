@@ -1,0 +1,168 @@
+"""benchmarks/compare.py: its statistics on made-up scores, and its runs on a made-up trainer."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, wait_for
+
+sys.path.insert(0, str(ROOT / "benchmarks"))
+import compare  # noqa: E402
+from compare_report import difference, mean_of, plot, table, verdict  # noqa: E402
+
+import ppo_discrete  # noqa: E402
+
+KINDS = {
+    "normal": lambda rng, n: rng.normal(100, 10, n),
+    "capped": lambda rng, n: np.minimum(500, rng.normal(470, 60, n)),
+    "skewed": lambda rng, n: -rng.exponential(50, n),
+}
+
+
+@pytest.mark.parametrize("seeds", [3, 10])
+@pytest.mark.parametrize("kind", KINDS)
+def test_equal_variants_differ_in_about_one_comparison_of_twenty(seeds, kind):
+    rng = np.random.default_rng(0)
+    pairs = [[KINDS[kind](rng, seeds).tolist() for _ in "ab"] for _ in range(1000)]
+    claims = [verdict(difference(*pair)) in ("better", "worse") for pair in pairs]
+    assert 0.01 < np.mean(claims) < 0.07
+
+
+def test_an_interval_holds_the_true_mean_95_times_in_100_and_a_real_gain_is_seen():
+    rng = np.random.default_rng(0)
+    assert (
+        0.93 < np.mean([x[1] < 0 < x[2] for x in map(mean_of, rng.normal(size=(1000, 3)))]) < 0.97
+    )
+    high, low = rng.normal(3, 1, 5).tolist(), rng.normal(0, 1, 5).tolist()
+    assert [verdict(difference(high, low)), verdict(difference(low, high))] == ["better", "worse"]
+
+
+def test_the_table_of_ties_failures_and_single_seeds():
+    scores = {"base": [500, 500], "tie": [500, 500], "a|$b_$": [9], "broken": [500, None]}
+    runs = [
+        {"task": "T", "variant": name}
+        | ({"score": x, "curve": [[1000, 1, 9], [2000, 2, x]]} if x else {"error": "NaN"})
+        for name, each in scores.items()
+        for x in each
+    ]
+    results = {"runs": runs, "targets": {"T": 475}}
+    assert [" ".join(line.split()) for line in table(results).splitlines()[2:]] == [
+        "| T | `base` | 500.0 (500.0 to 500.0) | | | 2k steps; 2 of 2 reach 475 |",
+        "| | `tie` | 500.0 (500.0 to 500.0) | +0 (+0 to +0) | these seeds cannot tell"
+        " | 2k steps; 2 of 2 reach 475 |",
+        r"| | `a\|$b_$` | 9.000 (one seed) | -491.0 (one seed) | these seeds cannot tell"
+        " | 0 of 1 reach 475 |",
+        "| | `broken` | 1 of 2 runs failed | | | |",
+    ]
+    plot(results, Path("curves.png"))
+    assert Path("curves.png").stat().st_size > 10_000
+
+
+FAKE = """
+import os, sys, time, bonus
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.compat.proto.event_pb2 import Event
+flags = dict(word[2:].split("=") for word in sys.argv[1:])
+open("started", "a").write(flags["seed"])
+while flags["seed"] == "2" and os.path.exists("hold"):
+    print("step 1", flush=True); time.sleep(0.05)
+if flags["seed"] == flags.get("fail"):
+    sys.exit("error: NaN")
+writer = EventFileWriter(flags["run-dir"])
+for step, speed in [(10, 1), (20, 5), (30, 5)]:
+    values = {"charts/SPS": speed, "eval/episodic_return": int(flags["seed"]) + bonus.SIZE}
+    values = [dict(tag=tag, simple_value=x) for tag, x in values.items()]
+    writer.add_event(Event(step=step, summary=dict(value=values)))
+writer.close()
+"""
+
+
+@pytest.fixture
+def fake():
+    """Compares fake.py, and returns the seeds that it trained and the results."""
+    Path("fake.py").write_text(FAKE)
+    Path("bonus.py").write_text("SIZE = 10")
+
+    def run(*variants, **changes):
+        Path("started").write_text("")
+        options = dict(tasks=("T",), seeds=2, total_timesteps=30, out=Path("out")) | changes
+        compare.main(compare.Options(variants=variants, **options))
+        results = json.loads((options["out"] / "results.json").read_text())
+        return sorted(Path("started").read_text()), results["runs"]
+
+    return run
+
+
+def test_a_result_is_used_again_only_for_the_same_code_and_flags(fake):
+    trained, runs = fake("fake.py")
+    assert trained == ["1", "2"] and runs[0]["curve"] == [[10, 2, 11], [20, 4, 11], [30, 6, 11]]
+    assert fake("fake.py") == ([], runs)
+    assert fake("fake.py", seeds=3)[0] == ["3"]
+    assert fake("fake.py", "fake.py --more=1", seeds=1)[0] == ["1"]
+    assert fake("fake.py", seeds=1, total_timesteps=31)[0] == ["1"]
+    Path("fake.py").write_text(FAKE + "# edited")
+    assert fake("fake.py", seeds=1)[0] == ["1"]
+    Path("bonus.py").write_text("SIZE = 200")
+    assert fake("fake.py", seeds=1)[1][0]["score"] == 201
+
+
+def test_a_failed_run_is_shown_and_tried_again(fake, capsys):
+    for trained in ["1122", "2"]:
+        with pytest.raises(SystemExit, match="1 of the runs failed: see .*output.txt"):
+            fake("fake.py", "fake.py --fail=2")
+        assert "".join(sorted(Path("started").read_text())) == trained
+        out = capsys.readouterr().out
+        assert "seed 2: failed: status 1, error: NaN" in out and "1 of 2 runs failed" in out
+
+
+def test_a_comparison_that_is_killed_goes_on_to_the_same_result(fake, spawn):
+    Path("hold").touch()
+    Path("started").touch()
+    flags = "--tasks T --variants fake.py --seeds 3 --total-timesteps 30 --jobs 1 --out out"
+    process = spawn(compare.__file__, *flags.split())
+    wait_for(lambda: Path("started").read_text() == "12")
+    with pytest.raises(SystemExit, match="another comparison is using out"):
+        fake("fake.py")
+    process.kill()
+    process.wait()
+    Path("hold").unlink()
+    trained, runs = fake("fake.py", seeds=3)
+    _, whole = fake("fake.py", seeds=3, out=Path("whole"))
+    assert trained == ["2", "3"] and [x["curve"] for x in runs] == [x["curve"] for x in whole]
+
+
+@pytest.mark.parametrize(
+    ("variants", "changes", "message"),
+    [
+        (["nothing.py"], {}, "there is no nothing.py"),
+        (["fake.py 'open"], {}, "check its quotes"),
+        ([""], {}, "a script and its flags"),
+        (["fake.py --seed=3"], {}, "sets --seed itself"),
+        (["fake.py", "fake.py"], {}, "none twice"),
+        (["auto"], {}, "envpool has no task 'T'"),
+        (["fake.py"], {"seeds": 0}, "at least 1"),
+        (["fake.py"], {"targets": (1, 2)}, "one score for each"),
+        (["fake.py"], {"total_timesteps": None}, "give --total-timesteps"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(fake, variants, changes, message):
+    with pytest.raises(SystemExit, match=message):
+        fake(*variants, **changes)
+    assert not Path("out").exists()
+
+
+def test_real_scripts_are_compared_and_each_run_keeps_its_own(fake):
+    shutil.copy(ppo_discrete.__file__, "mine.py")
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("nn.Tanh", "nn.ReLU"))
+    flags = "--no-compile --num-envs 16 --num-steps 8 --num-minibatches 2 --eval-episodes 2"
+    variants = "auto", "mine.py", "docs/examples/recurrent.py --hide 1 3"
+    sizes = {"tasks": ("CartPole-v1",), "seeds": 1, "total_timesteps": 512, "evaluations": 2}
+    _, runs = fake(*variants, flags=flags, **sizes)
+    assert [[point[0] for point in run["curve"]] for run in runs] == [[256, 512]] * 3
+    assert Path(runs[1]["folder"], "mine.py").read_text() == Path("mine.py").read_text()
+    assert Path(runs[2]["folder"], "ppo_continuous.py").exists() and Path("out/curves.png").exists()
+    with pytest.raises(ppo_discrete.RunError, match="saved network differs"):
+        ppo_discrete.load_agent(runs[1]["folder"])
