@@ -864,8 +864,8 @@ class Run:
     def train(self, on_iteration: Callable[[dict[str, float]], object] | None) -> None:
         """After each iteration: save and evaluate if it is time, and ask whether to go on."""
         every = self.args.eval_every or self.args.total_timesteps / 5
-        with ExitStack() as environments, ExitStack() as before_they_close:
-            before_they_close.callback(self.save)
+        with ExitStack() as environments, ExitStack() as first:
+            first.callback(self.save)  # however the run ends, and before the environments close
             before = self.step
             for scalars in self.iterate(environments):
                 due = before // every < self.step // every and self.step < self.args.total_timesteps
@@ -962,13 +962,14 @@ class Run:
                     self.best = read_checkpoint(self.folder / "best") | {"best_episodes": 0}
             self.report = Report(self.args, self.step, cleanup)
         for name in ["SIGINT", "SIGTERM", "SIGHUP"]:
-            with suppress(AttributeError, ValueError):  # on Windows, or off the main thread
-                if signal.getsignal(number := getattr(signal, name)) != signal.SIG_IGN:  # by nohup
+            with suppress(AttributeError, ValueError):  # Windows lacks one, and threads may not
+                number = getattr(signal, name)
+                if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
                     cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
 
     def on_signal(self, number: int, frame: object) -> None:
         """Break off at once, even if an environment hangs. But ranks stop between iterations."""
-        saving = self.signal and self.saved_step < self.step  # for an earlier signal
+        saving = self.signal and self.saved_step < self.step  # a second signal spares the save
         self.signal = number
         if not (saving or dist.is_initialized()):
             raise KeyboardInterrupt
@@ -1074,10 +1075,8 @@ def prepare(args: Args, make_envs: MakeEnvs | None) -> tuple[Settings, Checkpoin
     known = Task(**saved["task"]) if saved else None
     with seeded(0), open_envs(asked, make_envs, 1, 0, known if goes_on else None) as envs:
         task = envs.task
-    if known and (keep_layout(known, task)[:3] != task[:3]):  # older formats hid less from actors
-        raise RunError(
-            f"the actor in {source} saw other parts of the observation: drop --init-from"
-        )
+    if known and keep_layout(known, task)[:3] != task[:3]:  # older formats hid less from actors
+        raise RunError(f"{source}'s actor saw other parts of the observation: drop --init-from")
 
     start = saved if goes_on else {"global_step": 0, "gain": 1.0, "agent": saved.get("agent", {})}
     used = settle(asked, task, family_of(asked, make_envs), start)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 from scipy import stats
 
 Runs = list[dict[str, Any]]
@@ -95,6 +96,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     for (task, variants), row in zip(groups.items(), grid, strict=True):
         row[0].set_title(task, loc="left", parse_math=False)
         row[0].set(xlabel="steps", ylabel="evaluation score")
+        row[0].xaxis.set_major_formatter(EngFormatter(sep=""))
         row[1].set(xlabel="seconds of training")
         for (place, runs), axis in itertools.product(enumerate(variants.values()), range(2)):
             if any("error" in run for run in runs):
@@ -117,4 +119,4 @@ def draw(axes: Any, runs: Runs, axis: int, colour: str) -> None:
     x = curves[:, :, axis].mean(0)
     axes.plot(x, mean, ".-", color=colour)
     band = np.maximum(low, scores.min(0)), np.minimum(high, scores.max(0))
-    axes.fill_between(x, *band, color=colour, alpha=0.15, linewidth=0)
+    axes.fill_between(x, *band, color=colour, alpha=0.12, linewidth=0)

@@ -1,7 +1,6 @@
 """benchmarks/compare.py: its statistics on made-up scores, and its runs on a made-up trainer."""
 
 import json
-import shutil
 import sys
 from pathlib import Path
 
@@ -155,8 +154,9 @@ def test_bad_input_is_refused_before_any_run(fake, variants, changes, message):
 
 
 def test_real_scripts_are_compared_and_each_run_keeps_its_own(fake):
-    shutil.copy(ppo_discrete.__file__, "mine.py")
-    Path("mine.py").write_text(Path("mine.py").read_text().replace("nn.Tanh", "nn.ReLU"))
+    Path("mine.py").write_text(
+        Path(ppo_discrete.__file__).read_text().replace("nn.Tanh", "nn.ReLU")
+    )
     flags = "--no-compile --num-envs 16 --num-steps 8 --num-minibatches 2 --eval-episodes 2"
     variants = "auto", "mine.py", "docs/examples/recurrent.py --hide 1 3"
     sizes = {"tasks": ("CartPole-v1",), "seeds": 1, "total_timesteps": 512, "evaluations": 2}
