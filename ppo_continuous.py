@@ -1719,6 +1719,14 @@ def time_limit(env: gym.vector.VectorEnv) -> int:
     return getattr(env.spec, "max_episode_steps", None) or 0
 
 
+def mask_in_info(env: gym.vector.VectorEnv, info: dict[str, Any], task: Task | None) -> str:
+    """Its key, unless the observation has its own mask, or the actions or a saved run take none."""
+    own = any("action_mask" in keys for keys, _ in leaves(env.single_observation_space, [], False))
+    taken = task.actions.get("mask") if task else "float" not in str(env.single_action_space.dtype)
+    keys = [key for key in ("legal_action_mask", "action_mask") if key in info]
+    return keys[0] if keys and taken and not own else ""
+
+
 class Envs:
     """A vector environment as a `Pool` whose observations are rows. It tallies its episodes."""
 
@@ -1735,8 +1743,9 @@ class Envs:
         if pool and (unknown := set(info_keys) - self.info.keys()):
             raise RunError(f"info has no {unknown}: choose --log-info from {', '.join(self.info)}")
         space = env.single_observation_space
-        if (legal := self.info.get("legal_action_mask")) is not None:
-            mask = gym.spaces.MultiBinary(legal.shape[1:])
+        self.mask_key = mask_in_info(env, self.info, task)
+        if self.mask_key:
+            mask = gym.spaces.MultiBinary(self.info[self.mask_key].shape[1:])
             space = gym.spaces.Dict(observation=space, action_mask=mask)
         found = describe(space, env.single_action_space, new=not task)
         self.task = keep_layout(task, found) if task else found
@@ -1759,8 +1768,8 @@ class Envs:
         return self
 
     def as_rows(self, obs: Any, info: dict[str, Any], check: bool = False) -> Array:
-        if "legal_action_mask" in info:
-            obs = {"observation": obs, "action_mask": info["legal_action_mask"]}
+        if self.mask_key in info:
+            obs = {"observation": obs, "action_mask": info[self.mask_key]}
         parts = parts_of(self.task, obs)
         if check and (not is_batch(self.task, parts) or len(parts[0]) != self.env.num_envs):
             raise RunError("reset must give an observation for each environment, along axis 0")

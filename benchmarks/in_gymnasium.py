@@ -1,7 +1,7 @@
 """Score trained policies in Gymnasium's own version of their tasks, beside their envpool scores.
 
 pip install "gymnasium[box2d,mujoco]"
-python benchmarks/in_gymnasium.py runs/scores/CartPole-v1_*_seed_1
+python benchmarks/in_gymnasium.py runs/scores/CartPole-v1_*_seed1_*
 """
 
 import json

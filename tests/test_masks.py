@@ -129,6 +129,13 @@ def test_envpools_mask_in_the_info_is_obeyed_and_a_loaded_agent_asks_for_it(ppo,
             ppo.load_agent("run")(obs)
 
 
+def test_gymnasiums_mask_in_the_info_is_obeyed(ppo, rollouts):
+    taxi = next(name for name in gym.registry if name.startswith("Taxi"))
+    (rollout,) = rollouts(ppo, env_id=f"gymnasium:{taxi}")
+    mask, action = rollout.obs[rollout.valid][:, :6], rollout.action[rollout.valid]
+    assert (mask == 0).any() and mask.gather(1, action).all()
+
+
 def test_continuous_actions_do_not_depend_on_the_critics_part(trained):
     import ppo_continuous
 

@@ -1,6 +1,8 @@
 """PPO comes first, and a script that is cut after its algorithm still trains."""
 
+import inspect
 import re
+import runpy
 from pathlib import Path
 
 from helpers import ROOT, both, python
@@ -26,3 +28,14 @@ def test_the_algorithm_alone_trains(ppo):
         assert max(numbers[:5]) > 200 and sum(numbers[-5:]) < 50
     else:  # reward a step, over an episode's 200 steps
         assert sum(numbers[:13]) / 13 < -4 and sum(numbers[-13:]) / 13 > -1.5
+
+
+def test_the_objective_is_drawn():
+    runpy.run_path(str(ROOT / "docs" / "examples" / "plot_objective.py"))
+    assert Path("objective.png").stat().st_size > 5000
+
+
+def test_the_lines_that_the_docs_quote_are_in_their_functions(ppo):
+    page = (ROOT / "docs" / "algorithm.md").read_text()
+    rows = re.findall(r"\| `(\w+)` \| `(.+)` \|\n", page)
+    assert len(rows) == 9 and all(x in inspect.getsource(getattr(ppo, name)) for name, x in rows)
