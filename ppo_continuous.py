@@ -1764,7 +1764,7 @@ class Envs:
         # So the first ones are cut, at 16 different times. Atari's reset would not restart a game.
         if isinstance(self.env, Pools) and not (self.same_step or self.atari):
             self.cut_at = np.arange(self.env.num_envs) % 16 * time_limit(self.env) // 16
-            self.last_cut = self.cut_at.max() + 1
+            self.last_cut = int(self.cut_at.max()) + 1
         return self
 
     def as_rows(self, obs: Any, info: dict[str, Any], check: bool = False) -> Array:

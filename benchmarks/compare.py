@@ -129,7 +129,7 @@ def read_variant(variant: str, shared: str, task: str) -> tuple[Path, list[str]]
     if name == "auto":
         try:
             name = f"{script_for(task)}.py"
-        except AssertionError:
+        except KeyError:
             sys.exit(f"error: envpool has no task {task!r}: check it, or name a script for `auto`")
     if not (found := [x for x in (Path(name).expanduser(), ROOT / name) if x.is_file()]):
         sys.exit(f"error: there is no {name}: begin each variant with a script, or with `auto`")

@@ -29,7 +29,8 @@ def difference(scores: list[float], baseline: list[float]) -> Interval:
     if min(len(scores), len(baseline)) < 2:
         return gap, -math.inf, math.inf
     with warnings.catch_warnings(action="ignore"):  # about scores that are all the same
-        return gap, *stats.ttest_ind(scores, baseline, equal_var=False).confidence_interval(0.95)
+        low, high = stats.ttest_ind(scores, baseline, equal_var=False).confidence_interval(0.95)
+    return gap, low, high
 
 
 def verdict(gap: Interval) -> str:
