@@ -1723,8 +1723,9 @@ def mask_in_info(env: gym.vector.VectorEnv, info: dict[str, Any], task: Task | N
     """Its key, unless the observation has its own mask, or the actions or a saved run take none."""
     own = any("action_mask" in keys for keys, _ in leaves(env.single_observation_space, [], False))
     taken = task.actions.get("mask") if task else "float" not in str(env.single_action_space.dtype)
-    keys = [key for key in ("legal_action_mask", "action_mask") if key in info]
-    return keys[0] if keys and taken and not own else ""
+    # envpool names its rules with the first. Its Taxi has the second, but allows every move.
+    key = "legal_action_mask" if "legal_action_mask" in info or envpool_in(env) else "action_mask"
+    return key if key in info and taken and not own else ""
 
 
 class Envs:

@@ -1009,7 +1009,7 @@ def default_table(args: Args, task: Task, family: str) -> list[tuple[object, dic
         (True, dict(hidden_sizes=(64, 64), learning_rate=3e-3, adaptive_kl=0.02)),
         (True, dict(gamma=0.997, gae_lambda=0.95, ent_coef=0.01, level_values=False)),
         # One-hot states do not generalise, so explore more.
-        (all(one_hot for _, one_hot in task.fields), dict(ent_coef=0.03)),
+        (all(hot or "action_mask" in keys for keys, hot in task.fields), dict(ent_coef=0.03)),
         # Muon's steps cost more on the network for images, and achieve more.
         (task.image, dict(num_envs=64, batch=2048, minibatch=256, update_epochs=2)),
         (task.image, dict(hidden_sizes=(512,), learning_rate=5e-4, gamma=0.99)),
@@ -1746,8 +1746,9 @@ def mask_in_info(env: gym.vector.VectorEnv, info: dict[str, Any], task: Task | N
     """Its key, unless the observation has its own mask, or the actions or a saved run take none."""
     own = any("action_mask" in keys for keys, _ in leaves(env.single_observation_space, [], False))
     taken = task.actions.get("mask") if task else "float" not in str(env.single_action_space.dtype)
-    keys = [key for key in ("legal_action_mask", "action_mask") if key in info]
-    return keys[0] if keys and taken and not own else ""
+    # envpool names its rules with the first. Its Taxi has the second, but allows every move.
+    key = "legal_action_mask" if "legal_action_mask" in info or envpool_in(env) else "action_mask"
+    return key if key in info and taken and not own else ""
 
 
 class Envs:

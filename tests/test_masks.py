@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from helpers import curve, refused
+from helpers import checkpoint, curve, refused
 from toys import random_space, samplers
 
 BOX = Box(-1, 1, (2,))
@@ -134,6 +134,7 @@ def test_gymnasiums_mask_in_the_info_is_obeyed(ppo, rollouts):
     (rollout,) = rollouts(ppo, env_id=f"gymnasium:{taxi}")
     mask, action = rollout.obs[rollout.valid][:, :6], rollout.action[rollout.valid]
     assert (mask == 0).any() and mask.gather(1, action).all()
+    assert checkpoint("run")["args"]["ent_coef"] == 0.03  # its states are discrete all the same
 
 
 def test_continuous_actions_do_not_depend_on_the_critics_part(trained):
