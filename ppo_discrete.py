@@ -125,7 +125,7 @@ def ppo(
 
         scalars = as_scalars(losses, fast(rollout_stats)(rollout), learning_rate)
         # Raise the learning rate if π moved too little, and lower it if π moved too much.
-        rate_factor = adapt_to_kl(rate_factor, scalars["losses/approx_kl"], step, args)
+        rate_factor = adapt_to_kl(rate_factor, scalars, step, args)
         step += args.num_envs * args.num_steps
         yield Iteration(step, rate_factor, scalars, ratio, rollout)
 
@@ -291,46 +291,60 @@ def objective(log_prob: Tensor, ratio: Tensor, advantage: Tensor, args: Settings
 
 
 class ActorCritic(nn.Module):
-    """A row of numbers for each observation in; π(·|s) and the standardised V(s) out."""
+    """A row of numbers for each observation in; π(·|s) and the standardised V(s) out.
+
+    A row holds any images, then a vector. Each image goes through its encoder, and the vector is
+    standardised. The actor and the critic are separate networks on top of these inputs.
+    """
 
     def __init__(
         self,
-        obs_size: int,
+        obs_size: int,  # of the vector
         actions: Actions,
         hidden_sizes: Sequence[int],
-        actor_size: int | None = None,  # if given, the later columns are for the critic alone
-        encoder: nn.Module | None = None,  # for images: one that the two share, in place of MLPs
+        encoders: Sequence[Any] = (),  # each turns a number of `pixels` into one of `features`
+        seen: slice = slice(None),  # the inputs that the actor sees; the critic sees them all
     ) -> None:
         super().__init__()
         self.obs_size = obs_size
-        self.actor_size = actor_size or obs_size
+        self.seen = seen
+        self.pixels = [encoder.pixels for encoder in encoders]
         self.bf16 = False  # whether a CPU runs the hidden layers in the faster, coarser bfloat16
         self.actions = actions
-        self.encoder = encoder
-        if encoder is None:
-            self.obs_norm = Normaliser(obs_size)
-            self.actor = mlp(self.actor_size, *hidden_sizes)
-            self.critic = mlp(obs_size, *hidden_sizes)
+        self.encoders = nn.ModuleList(encoders)
+        self.obs_norm = Normaliser(obs_size)
+        inputs = range(sum(encoder.features for encoder in encoders) + obs_size)
+        actor_sizes = len(inputs[seen]), *hidden_sizes
+        critic_sizes = len(inputs), *hidden_sizes
+        self.actor = mlp(*actor_sizes)
+        self.critic = mlp(*critic_sizes)
         # A small gain starts π the same in every state. V starts at 0, so that until the first
         # reward no action seems to beat it, and π does not drift on the noise of a random V.
-        self.actor_head = layer(nn.Linear(hidden_sizes[-1], actions.outputs), gain=0.01)
-        # But a shared encoder first learns to see from V's gradient, which needs a head to pass it.
-        self.critic_head = layer(nn.Linear(hidden_sizes[-1], 1), gain=0 if encoder is None else 1)
+        self.actor_head = layer(nn.Linear(actor_sizes[-1], actions.outputs), gain=0.01)
+        # But an encoder first learns to see from V's gradient, which needs a head to pass it.
+        self.critic_head = layer(nn.Linear(critic_sizes[-1], 1), gain=1 if encoders else 0)
         self.value_norm = Normaliser(1)  # so that rewards of any size are learnt alike
 
     def forward(self, obs: Tensor) -> tuple[Policy, Tensor]:
         actor, critic = self.features(obs)
-        policy = self.actions(apply_head(self.actor_head, actor), obs)
+        policy = self.actions(apply_head(self.actor_head, actor), self.vector(obs))
         return policy, apply_head(self.critic_head, critic).squeeze(1)
 
     def features(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs of the actor's last hidden layer, and of the critic's."""
+        images = obs[:, : sum(self.pixels)].split(self.pixels, 1) if self.pixels else ()
+        vector = self.obs_norm(self.vector(obs)).clamp(-10, 10)  # no outlier may swamp the rest
         with torch.autocast("cpu", torch.bfloat16, enabled=self.bf16):
-            if self.encoder is not None:
-                shared = self.encoder(obs)
-                return shared.float(), shared.float()
-            x = self.obs_norm(obs).clamp(-10, 10)  # an outlier must not swamp the other inputs
-            return self.actor(x[:, : self.actor_size]).float(), self.critic(x).float()
+            encoded = [encoder(x) for encoder, x in zip(self.encoders, images, strict=True)]
+            x = torch.cat([*encoded, vector], 1)
+            return self.actor(x[:, self.seen]).float(), self.critic(x).float()
+
+    def vector(self, obs: Tensor) -> Tensor:
+        """Rows with images may be stored as uint8. Each number of the vector then takes 4 bytes."""
+        x = obs[..., sum(self.pixels) :]
+        if x.dtype == torch.uint8 and self.obs_size:
+            return x.clone(memory_format=torch.contiguous_format).view(torch.float32)
+        return x.float()
 
 
 def mlp(*sizes: int) -> nn.Sequential:
@@ -355,6 +369,7 @@ def apply_head(head: nn.Linear, x: Tensor) -> Tensor:
 # <<< Only in this script: the policy.
 ACTIVATION = nn.Tanh
 HIGHEST_RATE = 0.01  # `adapt_to_kl` stops here: at higher rates one update can wreck a solved task
+SOLVED_LOSS = 1e-3  # below this value loss, `adapt_to_kl` takes smaller steps
 
 
 class Actions(nn.Module):
@@ -456,9 +471,8 @@ def minibatch(table: Rollout, rows: Tensor, value_norm: Normaliser) -> Rollout:
     batch = Rollout(*[x[rows] for x in table])
     batch = batch._replace(value=value_norm(batch.value), target=value_norm(batch.target))
     # Rows that are not valid may hold NaN, which would survive a weight of 0, so they are zeroed.
-    masks = [batch.valid.view(-1, *[1] * (x.ndim - 1)) for x in batch]
-    pairs = zip(batch, masks, strict=True)
-    return Rollout(*[x.where(valid, 0) if x.is_floating_point() else x for x, valid in pairs])
+    unused = ~batch.valid
+    return Rollout(*[x.masked_fill(unused.view(-1, *[1] * (x.ndim - 1)), 0) for x in batch])
 
 
 def gradient_of_mean(losses: Tensor, valid: Tensor, weights: Sequence[Tensor]) -> Tensor:
@@ -536,11 +550,16 @@ class Optimizer(nn.Module):
     def __init__(self, networks: nn.Module, muon: bool) -> None:
         super().__init__()
         self.weights = [weight for weight in networks.parameters() if weight.requires_grad]
-        self.matrices: dict[tuple[int, int], list[int]] = {}  # Muon's, by shape: one batch each
+        self.bf16 = False  # whether a CPU orthogonalises large matrices in bfloat16
+        # A small product costs more to start than to compute, most of all on a GPU. So matrices of
+        # about the same size share a batch.
+        grain = 256 if self.weights[0].is_cuda else 8
+        self.batches: dict[tuple[int, ...], list[int]] = {}  # Muon's weights, by index
         for i, weight in enumerate(self.weights):
             if muon and weight.ndim > 1 and 1 < len(weight) < weight.numel():
-                shape = len(weight), weight[0].numel()  # a convolution has a row for each filter
-                self.matrices.setdefault(shape, []).append(i)
+                short, long = sorted(weight.flatten(1).shape)  # a convolution has a row per filter
+                size = math.ceil(short / grain), math.ceil(long / grain / 16)
+                self.batches.setdefault(size, []).append(i)
         self.sizes = [weight.numel() for weight in self.weights]
         zeros = self.weights[0].new_zeros
         self.mean = nn.Buffer(zeros(sum(self.sizes)))  # of about the last 10 gradients
@@ -557,39 +576,49 @@ class Optimizer(nn.Module):
         changes = [*(mean / (square.sqrt() + 1e-5)).split(self.sizes)]  # 1e-5 damps tiny gradients
         # Muon uses Nesterov's momentum: the running mean, moved once more toward this gradient.
         momentum = gradient.lerp(self.mean, 0.9).split(self.sizes)
-        for shape, group in self.matrices.items():
+        for batch in self.batches.values():
+            matrices = [momentum[i].view(len(self.weights[i]), -1) for i in batch]
             # A few directions dominate a matrix's gradient. Muon steps equally far in all,
             # and this factor gives its step the usual size of Adam's (arXiv:2502.16982).
-            evened = orthogonalise(torch.stack([momentum[i].view(shape) for i in group]))
-            for i, matrix in zip(group, evened, strict=True):
-                changes[i] = 0.2 * max(shape) ** 0.5 * matrix
-        for weight, change in zip(self.weights, changes, strict=True):
-            weight.sub_(self.learning_rate * change.reshape_as(weight))
+            for i, x in zip(batch, orthogonalise(matrices, self.bf16), strict=True):
+                changes[i] = 0.2 * max(x.shape) ** 0.5 * x
+        pairs = zip(self.weights, changes, strict=True)
+        torch._foreach_sub_(self.weights, [self.learning_rate * x.reshape_as(w) for w, x in pairs])
 
 
-def orthogonalise(x: Tensor) -> Tensor:
+def orthogonalise(matrices: Sequence[Tensor], bf16: bool = False) -> list[Tensor]:
     """Each matrix with its singular values all brought near 1, by five Newton–Schulz steps."""
-    if x.shape[1] > x.shape[2]:
-        return orthogonalise(x.mT).mT  # the same result from smaller products
+    # Transposing a tall matrix and padding with zeros change no result, and make one wide batch.
+    wide = [m.T if len(m) > len(m.T) else m for m in matrices]
+    rows = max(len(m) for m in wide)
+    columns = max(len(m.T) for m in wide)
+    x = torch.stack([nn.functional.pad(m, (0, columns - len(m.T), 0, rows - len(m))) for m in wide])
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    x = x.bfloat16() if bf16 and rows * columns > 2**14 else x
     for _ in range(5):
         # x ← ax + b(xxᵀ)x + c(xxᵀ)²x, where a, b and c are tuned to lift small values fastest.
         gram = x @ x.mT
         x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x
+    pairs = zip(matrices, x.float(), strict=True)
+    return [(y.T if len(m) > len(m.T) else y)[: len(m), : len(m.T)] for m, y in pairs]
 
 
 def annealed(value: float, step: int, args: Settings) -> float:
     return value * (1 - step / args.total_timesteps) if args.anneal_lr else value
 
 
-def adapt_to_kl(factor: float, kl: float, step: int, args: Settings) -> float:
+def adapt_to_kl(factor: float, scalars: dict[str, float], step: int, args: Settings) -> float:
     """The next factor on the learning rate: larger while π moves by less KL than is wanted."""
     if not (args.adaptive_kl and args.learning_rate):
         return factor
+    wanted = annealed(args.adaptive_kl, step, args)
+    # Once V foresees nearly every return, the advantages are little but V's own errors, blown up by
+    # standardising. Following them at full speed would make π drift away from a solved task.
+    if scalars["losses/value_loss"] < SOLVED_LOSS:
+        wanted *= scalars["losses/value_loss"] / SOLVED_LOSS
     # KL grows as the rate squared, so a square root would reach the goal at once. But KL is noisy,
     # so take the fourth root. The factor grows at most 1.5× a call, and stays within 0.01 to 10.
-    change = min((annealed(args.adaptive_kl, step, args) / max(kl, 1e-12)) ** 0.25, 1.5)
+    change = min((wanted / max(scalars["losses/approx_kl"], 1e-12)) ** 0.25, 1.5)
     ceiling = min(max(HIGHEST_RATE / args.learning_rate, 1), 10)
     return min(max(factor * change, 0.01), ceiling)
 
@@ -599,8 +628,7 @@ def adapt_to_kl(factor: float, kl: float, step: int, args: Settings) -> float:
 
 def update_obs_normaliser(networks: ActorCritic, rollout: Rollout) -> None:
     """Only after the update: rescaled inputs would move the ratios from 1 with no learning."""
-    if networks.encoder is None:
-        networks.obs_norm.update(rollout.obs, rollout.valid)
+    networks.obs_norm.update(networks.vector(rollout.obs), rollout.valid)
 
 
 def update_value_normaliser(networks: ActorCritic, rollout: Rollout) -> None:
@@ -661,9 +689,9 @@ class Normaliser(nn.Module):
 def moments(x: Tensor, valid: Tensor) -> Tensor:
     """Σ1, Σx and Σx² of each column over the valid rows, as (3, columns)."""
     parts = []
-    columns = x.reshape(valid.numel(), -1)
+    columns = x.reshape(valid.numel(), math.prod(x.shape[valid.ndim :]))
     # float64 keeps a small deviation beside a large mean. Blocks of rows keep its copy small.
-    block = math.ceil(2**22 / len(columns.T))  # rows in 32 MB
+    block = math.ceil(2**22 / (len(columns.T) + 1))  # rows in 32 MB
     for rows, counted in zip(columns.split(block), valid.flatten().split(block), strict=True):
         rows = rows.where(counted[:, None], 0).double()
         weight = counted.double()
@@ -690,10 +718,10 @@ def allocate(
 ) -> tuple[Rollout, list[Group]]:
     """Reset the pools, which are of equal size, and give each its columns of an empty rollout."""
     firsts = [pool.reset()[0] for pool in pools]
-    pixels = torch.as_tensor(firsts[0]).dtype == torch.uint8
-    number = networks.value_norm.mean.new_zeros(steps + 1, len(pools) * len(firsts[0]))
-    dtype = torch.uint8 if pixels else torch.float32
-    obs = number.new_zeros(*number.shape, networks.obs_size, dtype=dtype)
+    envs, columns = firsts[0].shape
+    number = networks.value_norm.mean.new_zeros(steps + 1, len(pools) * envs)
+    dtype = torch.uint8 if networks.pixels else torch.float32
+    obs = number.new_zeros(*number.shape, columns, dtype=dtype)
     example = networks(obs[0, :1])[0].most_likely()[0]
     fields = {name: number.clone() for name in Rollout._fields}  # one float a row, but for these:
     fields["obs"] = obs
@@ -712,9 +740,11 @@ class Group:
         self.pool = pool
         self.obs = obs
         self.rows = rows.unbind()  # of the flat rollout, for each step
-        self.upload = partial(torch.as_tensor, dtype=like.dtype, device=like.device)
+        self.dtype = like.dtype
+        self.device = like.device
         # The reward, terminated and truncated of the step that led to each row.
         self.outcomes = torch.as_tensor(obs).new_zeros(3, *rows.shape, dtype=torch.float32)
+        self.pin = like.is_cuda and self.outcomes.is_cpu
         self.numpy = not isinstance(obs, Tensor)
         self.slots: Array = self.outcomes.numpy() if self.numpy else self.outcomes
 
@@ -727,13 +757,18 @@ class Group:
             self.slots[:, 0] = self.slots[:, -1]
         else:
             self.obs, self.slots[0, t], self.slots[1, t], self.slots[2, t], _ = self.pool.recv()
-        return self.upload(self.obs)
+        return self.upload(self.obs, self.dtype)
+
+    def upload(self, x: Array, dtype: torch.dtype) -> Tensor:
+        x = torch.as_tensor(x, dtype=dtype, device=None if self.pin else self.device)
+        # A copy to a GPU makes the CPU wait, unless it comes from pinned memory.
+        return x.pin_memory().to(self.device, non_blocking=True) if self.pin else x
 
 
 def outcomes_of(groups: Sequence[Group]) -> tuple[Tensor, Tensor, Tensor]:
     """Reward, terminated and valid, each as (steps, envs)."""
     outcomes = torch.cat([group.outcomes for group in groups], 2)
-    reward, terminated, truncated = outcomes.to(groups[0].rows[0].device)
+    reward, terminated, truncated = groups[0].upload(outcomes, torch.float32)
     # Some pools spend no step on a reset. Those must report every end as a termination.
     next_step = groups[0].pool.metadata["autoreset_mode"].value == "NextStep"
     return reward[1:], terminated[1:], ~(terminated.logical_or(truncated)[:-1] & next_step)
@@ -767,6 +802,7 @@ import shutil
 import signal
 import statistics
 import sys
+import sysconfig
 import threading
 import time
 import warnings
@@ -788,6 +824,7 @@ from PIL import Image
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils._pytree import tree_map_only
+from torch.utils._triton import has_triton
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import histogram
 from tqdm import tqdm
@@ -807,7 +844,8 @@ def train(
 ) -> dict[str, Any]:
     """Train an agent, and return what summary.json holds. Bad input raises RunError.
 
-    `make_envs(num_envs, seed)` may supply Gymnasium vector environments in place of `env_id`.
+    `make_envs(num_envs, seed)` may supply Gymnasium vector environments in place of `env_id`. It
+    may also be one such environment, which stays open, and is evaluated only after training.
     `on_iteration(numbers)` gets each iteration's scalars, and ends the run by returning True.
     """
     started = time.perf_counter()
@@ -845,6 +883,7 @@ class Run:
         self.args = args
         self.latest = start
         self.make_envs = make_envs
+        self.prebuilt = isinstance(make_envs, gym.vector.VectorEnv)  # then it cannot be copied
         self.folder = Path(args.run_dir)
         self.device = pick_device(args)
         self.leads = ranks()[0] == 0  # only rank 0 saves, evaluates and films
@@ -871,7 +910,7 @@ class Run:
                 with shared_errors():
                     if due or time.perf_counter() - self.saved_at > CHECKPOINT_SECONDS:
                         self.save()
-                    if due:
+                    if due and not self.prebuilt:
                         scalars |= self.report.evaluation(self.step, self.evaluate(closing=False))
                 answer = on_iteration(scalars) if on_iteration and self.leads else None
                 answer = answer.item() if isinstance(answer, np.bool_ | Tensor) else answer
@@ -886,7 +925,7 @@ class Run:
         optimizer = Optimizer(networks, muon=args.optimizer == "muon")
         optimizer.load_state_dict(self.latest.get("optimizer", optimizer.state_dict()))
         seed = cleanup.enter_context(seeded(args.seed, TRAINING, ranks()[0], self.step))
-        set_precision(args, networks, cleanup)
+        networks.bf16 = optimizer.bf16 = set_precision(args, cleanup)
         sizes = f"{args.num_envs} environments × {args.num_steps} steps on {self.device}"
         self.report.say(f"{args.env_id}: {sizes}{' in bfloat16' * networks.bf16}: {self.folder}")
         self.report.status(f"building environments{', then compiling' * args.compile}")
@@ -895,8 +934,9 @@ class Run:
         factor = self.latest["gain"] if args.adaptive_kl else 1.0
         began = time.perf_counter()
         for iteration in ppo(args, networks, optimizer, pools, fast, self.step, factor):
-            state = {"agent": agent.state_dict(), "optimizer": optimizer.state_dict()}
-            state = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), state)
+            live = {"agent": agent.state_dict(), "optimizer": optimizer.state_dict()}
+            state = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True, non_blocking=True), live)
+            iteration = iteration._replace(ratio=iteration.ratio.cpu())  # this waits for all copies
             check_finite(iteration, state["agent"])
             self.latest |= state | {"global_step": iteration.step, "gain": iteration.rate_factor}
             scalars = self.report.iteration(iteration, pools, began)
@@ -913,8 +953,9 @@ class Run:
     def evaluate(self, closing: bool) -> dict[str, Any]:
         """Score the latest policy, and keep it in best/ unless the one there scores more."""
         episodes = self.args.eval_episodes if closing else min(self.args.eval_episodes, 10)
-        if self.signal or not (scores := self.score(self.latest, episodes, sample_too=closing)):
-            return {}
+        scores = {} if self.signal else self.score(self.latest, episodes, sample_too=closing)
+        if self.prebuilt or not scores:
+            return scores
         if self.best and self.best["best_episodes"] != episodes:  # compare on the same episodes
             self.best["best_return"] = self.score(self.best, episodes)["eval_return_mean"]
         if scores["eval_return_mean"] >= self.best.get("best_return", -math.inf):
@@ -927,7 +968,7 @@ class Run:
         if not (self.leads and episodes):
             return {}
         agent = restore_agent(saved).eval()
-        agent.to(self.device if agent.task.image else "cpu")  # small networks act sooner on a CPU
+        agent.to(self.device if agent.task.images else "cpu")  # small networks act sooner on a CPU
         scores = evaluate(agent, self.args, self.make_envs, episodes)
         if sample_too:  # some tasks can only be solved by acting at random
             drawn = evaluate(agent, self.args, self.make_envs, math.ceil(episodes / 4), sample=True)
@@ -1011,11 +1052,12 @@ def default_table(args: Args, task: Task, family: str) -> list[tuple[object, dic
         # One-hot states do not generalise, so explore more.
         (all(hot or "action_mask" in keys for keys, hot in task.fields), dict(ent_coef=0.03)),
         # Muon's steps cost more on the network for images, and achieve more.
-        (task.image, dict(num_envs=64, batch=2048, minibatch=256, update_epochs=2)),
-        (task.image, dict(hidden_sizes=(512,), learning_rate=5e-4, gamma=0.99)),
-        (task.image and args.optimizer == "adam", dict(update_epochs=4, adaptive_kl=0.0)),
+        (task.images, dict(num_envs=64, batch=2048, minibatch=256, update_epochs=2)),
+        (task.images, dict(hidden_sizes=(256,), learning_rate=5e-4, gamma=0.99)),
+        (len(task.for_actor().fields) == len(task.for_actor().images) == 1, dict(hidden_sizes=())),
+        (task.images and args.optimizer == "adam", dict(update_epochs=4, adaptive_kl=0.0)),
         # In these families of envpool, 1024 environments would take over 2 GB.
-        (family == "craftax" and not task.image, dict(num_envs=512)),
+        (family == "craftax" and not task.images, dict(num_envs=512)),
         (family == "gfootball", dict(num_envs=32)),
         (args.learning_rate is not None, dict(adaptive_kl=0.0)),  # a given rate is used as given
         (args.algorithm == "actor_critic", dict(update_epochs=1, gae_lambda=0.0)),
@@ -1030,6 +1072,7 @@ def settle(asked: Args, task: Task, family: str, start: Checkpoint) -> Settings:
     values = with_defaults(asked, task, family)
     if saved := start.get("args"):  # a saved default stays, unless a change now bears on it
         earlier = replace(asked, **saved | dict.fromkeys(start["derived"]))
+        earlier.total_timesteps = asked.total_timesteps  # a longer run keeps its sizes
         before = with_defaults(earlier, task, family)
         unset = [name for name in start["derived"] if getattr(asked, name) is None]
         values |= {name: saved[name] for name in unset if before.get(name) == values.get(name)}
@@ -1044,8 +1087,14 @@ def with_defaults(args: Args, task: Task, family: str) -> dict[str, Any]:
     for applies, row in default_table(args, task, family):
         values |= row if applies else {}
     values |= {name: value for name, value in asdict(args).items() if value is not None}
-    values.setdefault("num_steps", max(8, values.pop("batch") // values["num_envs"]))
-    minibatches = math.ceil(values["num_envs"] * values["num_steps"] / values.pop("minibatch"))
+    batch = values.pop("batch")
+    minibatch = values.pop("minibatch")
+    # With few environments and a small budget both shrink, so that a run has enough iterations.
+    while batch > max(args.total_timesteps / 60, 16 * values["num_envs"]) and minibatch > 64:
+        batch //= 2
+        minibatch //= 2
+    values.setdefault("num_steps", max(8, batch // values["num_envs"]))
+    minibatches = math.ceil(values["num_envs"] * values["num_steps"] / minibatch)
     # Past 32, minibatches grow instead: hundreds of steps on one batch can undo a learnt policy.
     return {"num_minibatches": min(minibatches, 32)} | values
 
@@ -1062,15 +1111,21 @@ def prepare(args: Args, make_envs: MakeEnvs | None) -> tuple[Settings, Checkpoin
     if make_envs and args.env_kwargs:
         raise RunError("env_kwargs cannot reach make_envs: drop them, and pass them in there")
     asked.env_kwargs = {} if make_envs else asked.env_kwargs
-    cxx = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
-    if asked.compile and not args.evaluate and not shutil.which(cxx):
-        raise RunError(f"torch.compile needs a C++ compiler: install {cxx}, or pass --no-compile")
+    if not args.evaluate:
+        check_device(asked)
     goes_on = args.resume or args.evaluate
     known = Task(**saved["task"]) if saved else None
-    with seeded(0), open_envs(asked, make_envs, 1, 0, known if goes_on else None) as envs:
+    with seeded(0), open_envs(asked, make_envs, 1, 0, known) as envs:
         task = envs.task
-    if known and keep_layout(known, task)[:3] != task[:3]:  # older formats hid less from actors
-        raise RunError(f"{source}'s actor saw other parts of the observation: drop --init-from")
+    if envs.env is make_envs:
+        asked.num_envs = count = len(envs.obs) * ranks()[1]
+        if args.num_envs not in (None, count) or args.eval_every:
+            fix = "drop num_envs and eval_every"
+            raise RunError(f"the {count} environments are built, and busy until the end: {fix}")
+    if args.init_from:  # earlier formats hid less from the actor, and missed some masks
+        right = describe(*envs.spaces, known, new=True)
+        if right.for_actor().fields != task.for_actor().fields:
+            raise RunError(f"{source}'s actor saw other parts of the observation: drop --init-from")
 
     start = saved if goes_on else {"global_step": 0, "gain": 1.0, "agent": saved.get("agent", {})}
     used = settle(asked, task, family_of(asked, make_envs), start)
@@ -1169,7 +1224,7 @@ WORDS = Spec("*", "KEY VALUE ...", lambda words: parse_pairs(words), lambda _: T
 Whole = Annotated[int, BeforeValidator(parse_number), WORD]
 Real = Annotated[float, BeforeValidator(parse_number), WORD, Field(allow_inf_nan=False)]
 Count = Annotated[Whole, Field(ge=1)]
-Counts = Annotated[tuple[Count, ...], Field(min_length=1)]
+Counts = tuple[Count, ...]
 Natural = Annotated[Whole, Field(ge=0)]
 Positive = Annotated[Real, Field(gt=0)]
 Weight = Annotated[Real, Field(ge=0)]
@@ -1184,6 +1239,8 @@ def check_sizes(args: Settings, task: Task, own_envs: bool) -> None:
     """Refuse sizes that cannot work or fit. An environment's cost is measured by building eight."""
     if args.num_minibatches > (batch := args.num_envs * args.num_steps):
         raise RunError(f"a batch has {batch} samples: --num-minibatches must be at most that")
+    if not (args.hidden_sizes or task.images):
+        raise RunError("--hidden-sizes is empty: it must have a width for each layer, as in 64 64")
     if args.num_envs < ranks()[1]:
         raise RunError(f"each of {ranks()[1]} processes needs an environment: raise --num-envs")
     env_bytes = 0.0
@@ -1194,7 +1251,8 @@ def check_sizes(args: Settings, task: Task, own_envs: bool) -> None:
             env_bytes = max(0, psutil.Process().memory_info().rss - before) / 8
     device = pick_device(args)
     room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
-    row = 2 * task.obs_size * task.obs_dtype.itemsize + 128  # as much again to work in
+    pixels = sum(image["low"].numel() for image in task.images)
+    row = 2 * (4 * task.obs_size - 3 * pixels) + 128  # bytes, and as many again to work in
     share = (env_bytes / free_memory() + (args.num_steps + 1) * row / room) / ranks()[1]
     if args.num_envs * share > 0.85:
         fits = int(0.6 / share)  # with room to spare, so that it still fits next time
@@ -1203,7 +1261,7 @@ def check_sizes(args: Settings, task: Task, own_envs: bool) -> None:
         raise RunError(f"the environments and their rollout do not fit in memory: {fix}")
     # Two networks of float32, with about eight copies of each weight and two of each activation.
     outputs = Actions(**task.actions).outputs
-    widths = [task.obs_size, *args.hidden_sizes, outputs]
+    widths = [task.obs_size - pixels, *args.hidden_sizes, outputs]
     rows = batch / args.num_minibatches / ranks()[1]
     if 64 * sum(a * b for a, b in pairwise(widths)) + 16 * rows * sum(widths[1:]) > room:
         fix = "lower --hidden-sizes, or raise --num-minibatches"
@@ -1213,7 +1271,7 @@ def check_sizes(args: Settings, task: Task, own_envs: bool) -> None:
 
 # ---- Speed: torch.compile, CUDA graphs and precision ---------------------------------------------
 
-CPU_OPTIONS = {
+CPU_OPTIONS: dict[str, Any] = {
     "cpp_wrapper": True,  # C++ calls the kernels faster than Python does
     "cpp_cache_precompile_headers": False,  # with only two files to build, that would not pay
     "cpp.use_decompose_tanh": True,  # tanh is faster by way of exp
@@ -1223,6 +1281,8 @@ CPU_OPTIONS = {
     # The actor's and the critic's layers of one shape become one batched product.
     "post_grad_fusion_options": {"batch_linear_post_grad": {"min_fuse_set_size": 2}},
 }
+# Choosing the order of a sum by timing it would keep a seed from repeating.
+CUDA_OPTIONS: dict[str, Any] = {"deterministic": True}
 
 
 def accelerator(args: Settings, device: torch.device, cleanup: ExitStack) -> Fast:
@@ -1237,8 +1297,8 @@ def accelerator(args: Settings, device: torch.device, cleanup: ExitStack) -> Fas
     tracing = dict(trace_autograd_ops=True, recompile_limit=256, record_runtime_overhead=False)
     cleanup.enter_context(torch._dynamo.config.patch(tracing))
     cleanup.callback(cuda_graph_of.cache_clear)
-    known = torch._inductor.list_options() if device.type == "cpu" else []  # versions differ
-    options: dict[str, Any] = {name: x for name, x in CPU_OPTIONS.items() if name in known}
+    wanted = CUDA_OPTIONS if device.type == "cuda" else CPU_OPTIONS
+    options = {name: x for name, x in wanted.items() if name in torch._inductor.list_options()}
 
     @cache
     def fast(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -1253,7 +1313,9 @@ def accelerator(args: Settings, device: torch.device, cleanup: ExitStack) -> Fas
 
 
 def fuse_and_replay(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    return replay(torch._inductor.compile(graph, examples), examples)
+    # Only the sums of a convolution are so long that they are worth a second kernel.
+    options = CUDA_OPTIONS | {"split_reductions": any(x.ndim == 4 for x in examples)}
+    return replay(torch._inductor.compile(graph, examples, options), examples)
 
 
 def replay(function: Any, examples: list[Any]) -> Callable[..., Any]:
@@ -1306,7 +1368,9 @@ class CudaGraph:
 cuda_graph_of = cache(CudaGraph)  # torch keeps compiled functions, but a run frees its graphs
 
 
-def set_precision(args: Settings, networks: ActorCritic, cleanup: ExitStack) -> None:
+def set_precision(args: Settings, cleanup: ExitStack) -> bool:
+    """Choose how products are computed. Returns whether a CPU should do so in bfloat16."""
+
     def patch(owner: object, name: str, value: object) -> None:
         cleanup.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
@@ -1314,13 +1378,18 @@ def set_precision(args: Settings, networks: ActorCritic, cleanup: ExitStack) -> 
     cpu = torch.cpu.get_capabilities()
     patch(torch.backends.cudnn, "deterministic", args.torch_deterministic)
     if pick_device(args).type == "cuda":
-        patch(torch.backends.cuda.matmul, "allow_tf32", True)
-    elif cpu.get("avx512_bf16") and args.bf16:
-        networks.bf16 = True
-    elif cpu.get("avx512_bf16") and not cpu.get("amx_bf16") and args.optimizer == "adam":
+        # torch has an old and a new switch for TF32, and raises if they differ. The old sets both.
+        matmul = torch.backends.cuda.matmul
+        patch(matmul, "fp32_precision", before := matmul.fp32_precision)
+        cleanup.callback(setattr, matmul, "allow_tf32", before == "tf32")
+        matmul.allow_tf32 = True
+        return False
+    bf16 = bool(cpu.get("avx512_bf16"))
+    if bf16 and not (args.bf16 or cpu.get("amx_bf16")) and args.optimizer == "adam":
         # This moves products from MKL, which runs at half speed on AMD's CPUs, to oneDNN. Without
         # AMX they stay float32. Muon's many small products would lose more than the large gain.
         patch(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")  # type: ignore[attr-defined]
+    return bf16 and args.bf16
 
 
 # ---- The machine: cores, memory, seeds and torchrun ----------------------------------------------
@@ -1388,6 +1457,26 @@ def ranks() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
+def check_device(args: Args) -> None:
+    """Refuse a GPU that this torch cannot use, and a machine that lacks what compiling needs."""
+    device = pick_device(args)
+    try:
+        torch.ones(1, device=device).exp().item()
+    except RuntimeError as error:
+        fix = "install a build of torch for this card, or pass --no-cuda"
+        raise RunError(f"torch cannot use the GPU ({gist(error)}): {fix}") from error
+    cxx = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+    found: dict[str, object] = {f"a C++ compiler: install {cxx}": shutil.which(cxx)}
+    if device.type == "cuda":
+        cc = os.environ.get("CC") or shutil.which("clang") or "gcc"
+        found = {f"a C compiler: install {cc}": shutil.which(cc)}
+        found["Triton, and a GPU that it supports: install triton"] = has_triton()
+    header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
+    found["Python.h: install python3-dev"] = header.exists() or sys.platform != "linux"
+    if args.compile and (missing := [need for need in found if not found[need]]):
+        raise RunError(f"torch.compile needs {missing[0]}, or pass --no-compile")
+
+
 def pick_device(args: Args) -> torch.device:
     if not (args.cuda and torch.cuda.is_available()):
         return torch.device("cpu")
@@ -1450,15 +1539,21 @@ class Task(NamedTuple):
     """What an agent must know of its environment. It sees each observation as one flat row."""
 
     fields: list[tuple[list[Any], list[int]]]  # each part's keys, and its range if it is one-hot
-    obs_size: int  # columns in a row
-    actor_size: int  # how many of them the actor sees; the rest are for the critic alone
-    obs_dtype: torch.dtype  # pixels stay uint8
-    image: tuple[int, ...]  # the observation's shape if it is an image, else ()
+    shapes: list[list[int]]  # of each part; checkpoints of format 1 do not know them
+    images: list[dict[str, Any]]  # the first parts, each as the arguments of `NatureCNN`
+    obs_size: int  # numbers in a row
+    seen: tuple[int, int]  # the parts from the first up to the second; the rest are the critic's
+    unseen: tuple[int, int]  # how many numbers those take before the actor's, and after them
     actions: dict[str, Any]  # the action space, as the arguments of `Actions`
-    shapes: Sequence[list[int]] = ()  # of each part; checkpoints of format 1 do not know them
+
+    def for_actor(self) -> Task:
+        """The layout without what only the critic may see."""
+        seen = slice(*self.seen)
+        parts = self.fields[seen], self.shapes[seen], self.images[seen]
+        return Task(*parts, self.obs_size - sum(self.unseen), self.seen, (0, 0), self.actions)
 
 
-def describe(space: gym.Space, action_space: gym.Space, new: bool) -> Task:
+def describe(space: gym.Space, action_space: gym.Space, saved: Task | None, new: bool) -> Task:
     """Lay out the spaces. What could mean two things is refused, unless a saved run has decided."""
     everything = leaves(space, [], new)
     hidden = [part for part in everything if {"critic", "privileged_state"} & {*part[0]}]
@@ -1466,22 +1561,38 @@ def describe(space: gym.Space, action_space: gym.Space, new: bool) -> Task:
     others = [part for part in everything if part not in masks + hidden]
     if new and not masks and (not others or any("action_mask" in keys for keys, _ in hidden)):
         raise RunError("the actor needs an observation, and any action_mask: move them out to it")
-    parts = masks + others + hidden  # the order of a row
-    fields = []
-    sizes = []
-    for keys, part in parts:
-        one_hot = isinstance(part, gym.spaces.Discrete)
-        fields.append((keys, [int(part.start), int(part.start + part.n)] if one_hot else []))
-        sizes.append(int(part.n if one_hot else math.prod(part.shape)))
+    # What a saved network takes as plain numbers stays so, and so does a mask.
+    as_given = [keys for keys, hot in saved.fields[len(saved.images) :] if not hot] if saved else []
+    as_given += [keys for keys, _ in masks]
+    images = [(keys, x) for keys, x in hidden + others if is_image(x) and keys not in as_given]
+    parts = images + [part for part in masks + others + hidden if part not in images]  # of a row
+    fields = [(keys, [] if keys in as_given else categories(part)) for keys, part in parts]
     shapes = [[int(n) for n in part.shape] for _, part in parts]
-    pixels = isinstance(space, gym.spaces.Box) and space.dtype == np.uint8
-    image = tuple(shapes[0]) if pixels and len(shapes[0]) > 1 else ()
-    if image and min(image[height_axis(image) :][:2]) < 36:  # too small for the convolutions
-        image = ()
-    dtype = torch.uint8 if pixels else torch.float32
+    sizes = [columns_of(field, shape) for field, shape in zip(fields, shapes, strict=True)]
+    start = sum(part in hidden for part in images)
+    stop = start + len(masks + others)
+    bounds = [{"low": torch.tensor(x.low), "high": torch.tensor(x.high)} for _, x in images]
+    unseen = sum(sizes[:start]), sum(sizes[stop:])
     actions = describe_actions(action_space, masks if new else [])
-    actor_size = sum(sizes[: len(masks + others)])
-    return Task(fields, sum(sizes), actor_size, dtype, image, actions, shapes)
+    return Task(fields, shapes, bounds, sum(sizes), (start, stop), unseen, actions)
+
+
+def is_image(space: gym.Space) -> bool:
+    """Whether it holds bytes, and is large enough for the convolutions."""
+    pixels = isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) > 1
+    return pixels and min(space.shape[height_axis(space.shape) :][:2]) >= 36
+
+
+def categories(space: gym.Space) -> list[int]:
+    """The range of the values, if they are names and not amounts. Each value gets a column."""
+    if not isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        return []
+    counts = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
+    return [int(np.min(space.start)), int(np.max(np.int64(space.start) + counts))]
+
+
+def columns_of(field: tuple[list[Any], list[int]], shape: list[int]) -> int:
+    return math.prod(shape) * (len(range(*field[1])) if field[1] else 1)
 
 
 def leaves(space: Any, keys: list[Any], new: bool) -> list[tuple[list[Any], Any]]:
@@ -1508,7 +1619,8 @@ def describe_actions(space: Any, masks: list[Any]) -> dict[str, Any]:
         low = space.low.astype(np.int64)
         space = gym.spaces.MultiDiscrete(space.high - low + 1, start=low)
     if not isinstance(space, gym.spaces.MultiDiscrete):
-        fix = "ppo_continuous.py" if isinstance(space, gym.spaces.Box) else "MultiDiscrete actions"
+        recipe = "the recipe for Dict and Tuple actions in docs/recipes.md"
+        fix = "ppo_continuous.py" if isinstance(space, gym.spaces.Box) else recipe
         raise RunError(f"{SCRIPT}.py cannot choose actions from {type(space).__name__}: use {fix}")
     counts = space.nvec.ravel().tolist()
     layout = {"counts": counts, "start": space.start.ravel().tolist(), "shape": list(space.shape)}
@@ -1564,34 +1676,33 @@ def is_batch(task: Task, parts: list[Array]) -> bool:
     shapes = [list(x.shape) for x in parts]
     batch = shapes != task.shapes and all(shapes) and fits(task, [s[1:] for s in shapes])
     # Format 1 kept no shapes, so there one matrix cannot be told from a batch of wrong rows.
-    unsure = not (task.shapes or task.image or shapes[1:]) and len(shapes[0]) > 1
+    unsure = not (task.shapes or task.images or shapes[1:]) and len(shapes[0]) > 1
     if not batch and (unsure or not fits(task, shapes)):
         right = task.shapes or f"a row of {task.obs_size} numbers"
         raise RunError(f"an observation's parts have shapes {shapes}: give {right}, or a batch")
-    pixels = task.obs_dtype == torch.uint8 and "float" in str(parts[0].dtype)
-    if pixels and not torch.compiler.is_compiling() and (parts[0] % 1 != 0).any():
+    floats = [x for x in parts[: len(task.images)] if "float" in str(x.dtype)]
+    if not torch.compiler.is_compiling() and any((x % 1 != 0).any() for x in floats):
         raise RunError("observations are fractions, but their space is uint8: leave them unscaled")
     return batch
 
 
 def fits(task: Task, shapes: list[list[int]]) -> bool:
     """Whether the parts of one observation may have these shapes. Any may come flattened."""
-    ranges = [len(range(*one_hot)) if one_hot else 1 for _, one_hot in task.fields]
-    size = sum(n * math.prod(shape) for n, shape in zip(ranges, shapes, strict=True))
     pairs = zip(shapes, task.shapes, strict=False)
     same = all(a == b or (len(a) < 2 and math.prod(a) == math.prod(b)) for a, b in pairs)
-    return same and size == task.obs_size
+    return same and sum(map(columns_of, task.fields, shapes)) == task.obs_size
 
 
-def flatten(task: Task, parts: list[Array]) -> Array:
-    """The parts of a batch of observations as (batch, obs_size) rows, in their own library."""
+def flatten(task: Task, parts: list[Array], as_bytes: bool = False) -> Array:
+    """The parts of a batch of observations as rows of float32 or of bytes, in their own library."""
     xp: Any = torch if isinstance(parts[0], Tensor) else np
-    dtype = xp.uint8 if task.obs_dtype == torch.uint8 else xp.float32
     columns = []
-    for x, (_, one_hot) in zip(parts, task.fields, strict=True):
+    for i, (x, (_, one_hot)) in enumerate(zip(parts, task.fields, strict=True)):
+        x = x[..., None] == xp.arange(*one_hot, device=x.device) if one_hot else x
         x = x.reshape(x.shape[0], math.prod(x.shape[1:]))
-        x = x == xp.arange(*one_hot, device=x.device) if one_hot else x
-        columns.append(x.to(dtype) if xp is torch else np.ascontiguousarray(x, dtype))
+        dtype = xp.uint8 if as_bytes and i < len(task.images) else xp.float32
+        x = x.to(dtype).contiguous() if xp is torch else np.ascontiguousarray(x, dtype)
+        columns.append(x.reshape(-1).view(xp.uint8).reshape(len(x), -1) if as_bytes else x)
     return xp.concatenate(columns, 1)
 
 
@@ -1601,67 +1712,81 @@ class Agent(nn.Module):
     def __init__(self, task: Task, hidden_sizes: Sequence[int]) -> None:
         super().__init__()
         self.task = task
-        encoder = NatureCNN(task.image, hidden_sizes) if task.image else None
-        actions = Actions(**task.actions)
-        self.networks = ActorCritic(task.obs_size, actions, hidden_sizes, task.actor_size, encoder)
+        encoders = [NatureCNN(**image) for image in task.images]
+        size = task.obs_size - sum(encoder.pixels for encoder in encoders)
+        seen = slice(task.seen[0] * NatureCNN.features, -task.unseen[1] or None)
+        self.networks = ActorCritic(size, Actions(**task.actions), hidden_sizes, encoders, seen)
 
     def forward(self, observations: Any) -> Tensor:
         """The most likely actions, ready for the environment."""
-        policy, _, pick = self.judge(observations)
+        policy, _, pick = self.judge(observations, acting=True)
         return self.networks.actions.for_env(policy.most_likely())[pick]
 
     def sample(self, observations: Any) -> Tensor:
         """Actions drawn from the policy, ready for the environment."""
-        policy, _, pick = self.judge(observations)
+        policy, _, pick = self.judge(observations, acting=True)
         return self.networks.actions.for_env(policy.sample())[pick]
 
     def value(self, observations: Any) -> Tensor:
         """V(s), in the environment's reward units."""
-        _, value, pick = self.judge(observations)
+        _, value, pick = self.judge(observations, acting=False)
         return self.networks.value_norm.undo(value)[pick]
 
-    def judge(self, observations: Any) -> tuple[Policy, Tensor, int | slice]:
+    def judge(self, observations: Any, acting: bool) -> tuple[Policy, Tensor, int | slice]:
         """π and V for a batch, and the index that undoes a batch axis that had to be added."""
-        parts = parts_of(self.task, observations)
-        batch = is_batch(self.task, parts)
-        rows = flatten(self.task, [x if batch else x[None] for x in parts])
-        policy, value = self.networks(
-            torch.as_tensor(rows).to(self.networks.value_norm.mean.device)
-        )
+        task = self.task.for_actor() if acting else self.task
+        parts = parts_of(task, observations)
+        batch = is_batch(task, parts)
+        rows = torch.as_tensor(flatten(task, [x if batch else x[None] for x in parts]))
+        if acting:  # zeros stand in for the critic's parts
+            rows = nn.functional.pad(rows, self.task.unseen)
+        policy, value = self.networks(rows.to(self.networks.value_norm.mean.device))
         return policy, value, slice(None) if batch else 0
 
 
 class NatureCNN(nn.Module):
     """The image encoder of Mnih et al. (2015): rows of pixels in, features out."""
 
-    def __init__(self, shape: tuple[int, ...], hidden_sizes: Sequence[int]) -> None:
+    features = 512
+
+    def __init__(self, low: Tensor, high: Tensor, pad: bool = True) -> None:
         super().__init__()
-        at = height_axis(shape)
-        self.shape = math.prod(shape[:at]), *shape[at : at + 2], math.prod(shape[at + 2 :])
+        at = height_axis(low.shape)
+        self.pixels = low.numel()
+        self.shape = low.shape[:at].numel(), *low.shape[at : at + 2], low.shape[at + 2 :].numel()
+        # Map each channel's bounds onto 0 and 1.
+        low, high = self.as_images(torch.stack([low, high]).flatten(1).float()).split(1)
+        self.low = nn.Buffer(low.amin((2, 3), keepdim=True), persistent=False)
+        span = high.amax((2, 3), keepdim=True) - self.low
+        self.scale = nn.Buffer(1 / span.clamp(min=1), persistent=False)
+        # The strides reach the last pixel of a side only if it has 4 more than a multiple of 8.
+        self.padding = 0, (4 - self.shape[2]) % 8 * pad, 0, (4 - self.shape[1]) % 8 * pad
         self.layers = nn.Sequential()
-        channels = self.shape[0] * self.shape[3]
+        channels = low.shape[1]
         for width, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
             self.layers.extend([layer(nn.Conv2d(channels, width, kernel, stride)), nn.ReLU()])
             channels = width
         self.layers.append(nn.Flatten())
-        features = self(torch.zeros(1, math.prod(shape))).numel()
-        for inputs, outputs in pairwise([features, *hidden_sizes]):
-            self.layers.extend([layer(nn.Linear(inputs, outputs)), nn.ReLU()])
+        inputs = self(torch.zeros(1, self.pixels)).numel()
+        self.layers.extend([layer(nn.Linear(inputs, self.features)), nn.ReLU()])
 
-    def forward(self, obs: Tensor) -> Tensor:
-        images = obs.unflatten(1, self.shape).movedim(4, 2).flatten(1, 2)
-        # Channels last convolve faster, and multiplying is much faster than dividing.
-        return self.layers(images.contiguous(memory_format=torch.channels_last) * (1 / 255))
+    def as_images(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(1, self.shape).movedim(4, 2).flatten(1, 2)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        images = (self.as_images(rows) - self.low) * self.scale
+        images = nn.functional.pad(images, self.padding)
+        return self.layers(images.contiguous(memory_format=torch.channels_last))  # for speed
 
 
-def height_axis(shape: tuple[int, ...]) -> int:
+def height_axis(shape: Sequence[int]) -> int:
     """An image's height and width are its largest two neighbouring axes. Others are channels."""
     return int(np.argmax([a * b for a, b in pairwise(shape)]))
 
 
 # ---- Environments --------------------------------------------------------------------------------
 
-MakeEnvs: TypeAlias = Callable[[int, int], gym.vector.VectorEnv]
+MakeEnvs: TypeAlias = Callable[[int, int], gym.vector.VectorEnv] | gym.vector.VectorEnv
 POOL_SETTINGS = {"seed", "num_envs", "batch_size"}  # envpool's, which only the run may set
 
 
@@ -1680,18 +1805,22 @@ def open_envs(
     args: Settings, make_envs: MakeEnvs | None, count: int, seed: int, task: Task | None = None
 ) -> Iterator[Envs]:
     """The one door for environments: builds and checks them, and closes them afterwards."""
+    if make_envs and not callable(make_envs):  # the caller built it, and will close it
+        check_env(make_envs)
+        yield Envs(make_envs, seed, task, args.log_info)
+        return
     with polite_workers():
         env = make_envs(count, seed) if make_envs else build_envs(args, count, seed)
-    if not isinstance(env, gym.vector.VectorEnv):
-        fix = "return a gymnasium.vector.VectorEnv, such as gym.make_vec(ID, num_envs)"
-        raise RunError(f"make_envs gave a {type(env).__name__}: {fix}")
     try:
-        check_env(env, count)
+        check_env(env)
+        if env.num_envs != count:
+            cause = f"make_envs(num_envs={count}) gave {env.num_envs} environments"
+            raise RunError(f"{cause}: build num_envs")
         yield Envs(env, seed, task, args.log_info)
     finally:
         # Closing would wait for ever if a worker process has died, or hangs.
-        forked = isinstance(env.unwrapped, gym.vector.AsyncVectorEnv)
-        workers = env.unwrapped.processes if forked else []
+        inner = getattr(env, "unwrapped", None)
+        workers = inner.processes if isinstance(inner, gym.vector.AsyncVectorEnv) else []
         deadline = threading.Timer(5, lambda: [worker.kill() for worker in workers])
         deadline.start()
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
@@ -1699,13 +1828,14 @@ def open_envs(
         deadline.cancel()
 
 
-def check_env(env: gym.vector.VectorEnv, count: int) -> None:
+def check_env(env: Any) -> None:
+    if not (isinstance(env, gym.vector.VectorEnv) and hasattr(env, "num_envs")):
+        fix = "return a gymnasium.vector.VectorEnv with its num_envs, such as gym.make_vec(ID, n)"
+        raise RunError(f"make_envs gave a {type(env).__name__}: {fix}")
     if (pool := envpool_in(env)) and pool.config["max_num_players"] > 1:
         raise RunError("this task has several players, and PPO trains one: choose another")
     if pool and pool.is_async:
         raise RunError("this envpool is asynchronous: drop batch_size where you make it")
-    if (found := getattr(env, "num_envs", None)) != count:
-        raise RunError(f"make_envs(num_envs={count}) gave {found} environments: build num_envs")
     for name in ("single_observation_space", "single_action_space"):
         if not isinstance(getattr(env, name, None), gym.Space):
             raise RunError(f"the VectorEnv's {name} is no Gymnasium space: set it to one")
@@ -1771,7 +1901,8 @@ class Envs:
         if self.mask_key:
             mask = gym.spaces.MultiBinary(self.info[self.mask_key].shape[1:])
             space = gym.spaces.Dict(observation=space, action_mask=mask)
-        found = describe(space, env.single_action_space, new=not task)
+        self.spaces = space, env.single_action_space
+        found = describe(*self.spaces, task, new=not task)
         self.task = keep_layout(task, found) if task else found
         self.obs = self.as_rows(obs, self.info, check=True)
         self.xp: Any = torch if isinstance(self.obs, Tensor) else np
@@ -1802,7 +1933,7 @@ class Envs:
             whole = one_hot or (self.task.actions.get("mask") and "action_mask" in keys)
             if whole and ((x < low) | (x >= high) | (x * 1 % 1 != 0)).any():
                 raise RunError(f"obs{keys or ''} must hold whole numbers from {low} to {high - 1}")
-        return flatten(self.task, parts)
+        return flatten(self.task, parts, as_bytes=bool(self.task.images))
 
     def reset(self) -> tuple[Array, dict[str, Any]]:
         return self.obs, self.info  # `__init__` has done it
@@ -1982,6 +2113,8 @@ class Pools(gym.vector.VectorEnv):
             defaults |= {"episodic_life": True, "reward_clip": True}
         if "vizdoom" in family:  # whose buttons would pose as a Box
             defaults["use_combined_action"] = True
+        if "metaworld" in family:  # which would blank the goal that the policy must reach
+            defaults["partially_observable"] = False
         self.edges = [num_envs * i // count for i in range(count + 1)]
         make: Any = partial(envpool.make_gymnasium, env_id, **defaults | options)
         shares = [(stop - start, seed + start) for start, stop in pairwise(self.edges)]
@@ -2088,8 +2221,9 @@ def play(networks: ActorCritic, envs: Envs, episodes: int, sample: bool = False)
     limit = max(EVAL_STEP_LIMIT, time_limit(envs.env))
     left = [len(range(i, episodes, len(envs.obs))) for i in range(len(envs.obs))]
     while any(left):
-        sound = envs.xp.isfinite(envs.obs).all(1) | envs.resetting
-        policy, _ = networks(torch.as_tensor(envs.obs, device=networks.value_norm.mean.device))
+        obs = torch.as_tensor(envs.obs)
+        sound = envs.xp.asarray(networks.vector(obs).isfinite().all(1)) | envs.resetting
+        policy, _ = networks(obs.to(networks.value_norm.mean.device))
         action = networks.actions.for_env(policy.sample() if sample else policy.most_likely())
         envs.send(action.to(envs.obs.device) if envs.xp is torch else action.cpu().numpy())
         envs.recv()
@@ -2149,7 +2283,7 @@ def fingerprint(saved: Checkpoint) -> Tensor:
     """What the saved weights make of some fixed rows. It tells networks of equal shapes apart."""
     agent = restore_agent(saved, add_missing=True).eval()
     rows = torch.arange(8 * agent.task.obs_size).view(8, -1) * 37 % 101
-    policy, value = agent.networks(rows.to(agent.task.obs_dtype))
+    policy, value = agent.networks(rows.float())
     return torch.stack([value, policy.log_prob(torch.zeros_like(policy.most_likely()))])
 
 
@@ -2192,10 +2326,22 @@ def migrated(saved: Checkpoint) -> Checkpoint:
         saved["agent"] = {rename(key): x for key, x in saved["agent"].items()}
         saved |= {"global_step": int(saved["global_step"]), "gain": float(saved["gain"])}
     # Formats 1 and 2 held settings that had no effect, and did not say which were derived.
-    args["hidden_sizes"] = (512,) if saved["task"]["image"] else tuple(args["hidden_sizes"])
+    old = saved["task"]
+    args["hidden_sizes"] = () if old["image"] else tuple(args["hidden_sizes"])
     if ":" not in args["env_id"]:
         args["env_kwargs"] = {k: x for k, x in args["env_kwargs"].items() if k not in POOL_SETTINGS}
-    return saved | {"format": FORMAT, "derived": ["update_epochs", "gae_lambda"]}
+    if args["env_id"].startswith("MetaWorld/") and not saved.get("own_envs"):
+        args["env_kwargs"].setdefault("partially_observable", True)
+    # They had at most one image, and then no vector, and hid at most the last part from the actor.
+    unseen = old["obs_size"] - old["actor_size"]
+    black = torch.zeros(old["image"])
+    images = [{"low": black, "high": black + 255, "pad": False}] if old["image"] else []
+    layout = old["fields"], old.get("shapes", []), images, old["obs_size"]
+    task = Task(*layout, (0, len(old["fields"]) - bool(unseen)), (0, unseen), old["actions"])
+    saved["agent"] = {k.replace(".encoder.", ".encoders.0."): x for k, x in saved["agent"].items()}
+    saved["agent"] = Normaliser(0).state_dict(prefix="networks.obs_norm.") | saved["agent"]
+    saved |= {"task": task._asdict(), "derived": ["update_epochs", "gae_lambda"]}
+    return saved | {"format": FORMAT}
 
 
 def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:

@@ -1,7 +1,7 @@
-"""Steps per second of this trainer, its peers and the bare pool, on the same work, in float32.
+"""Steps per second of this trainer, its peers and the bare pool, on the same work.
 
-python benchmarks/throughput.py                    # CartPole and HalfCheetah
-python benchmarks/throughput.py --full             # also Pendulum, Pong and other shapes
+python benchmarks/throughput.py                    # CartPole and Pendulum at the default sizes
+python benchmarks/throughput.py --full             # also larger batches, HalfCheetah and Pong
 python benchmarks/throughput.py --env-id Ant-v4 --num-envs 512
 """
 
@@ -19,33 +19,36 @@ from common import CORES, call, load, machine, save
 from contenders import WARM_UP, Setting, Work, best_setting, ours, peer
 from matplotlib.figure import Figure
 
-WORKS = [
-    Work("CartPole-v1", 4096, 16, 16, 2, iterations=14),
+DEFAULT_SIZES = [
+    Work("CartPole-v1", 1024, 8, 8, 4, iterations=32),
+    Work("Pendulum-v1", 1024, 16, 16, 6, iterations=12, hidden_sizes=(128, 64)),
+]
+OTHER_SIZES = [
+    Work("CartPole-v1", 4096, 16, 16, 2, iterations=12),
+    Work("Pendulum-v1", 4096, 16, 16, 2, iterations=12),
     Work("HalfCheetah-v4", 1024, 16, 8, 4, iterations=6),
-    Work("Pendulum-v1", 4096, 16, 16, 2, iterations=14),
     Work("Pong-v5", 64, 32, 4, 4, iterations=3),
-    Work("Acrobot-v1", 1024, 32, 16, 4, iterations=10),
-    Work("CartPole-v1", 40_960, 16, 160, 2, iterations=3),
 ]
 REJAX_TASKS = ["Acrobot-v1", "CartPole-v1", "Pendulum-v1"]
 LABELS = {
-    "adam": "this trainer",
-    "torchrun": "this trainer, torchrun",
-    "muon": "this trainer with Muon",
+    "defaults": "ours, defaults",
+    "adam": "ours, Adam in float32",
+    "torchrun": "the same under torchrun",
+    "eager": "the same, --no-compile",
     "jax": "JAX learner",
     "rejax": "Rejax",
     "rl_games": "rl_games",
     "stable_baselines3": "Stable-Baselines3",
     "pool": "bare pool",
 }
-COLOURS = {"adam": "#1f6fd0", "muon": "#8fb7e8"}
+COLOURS = {"defaults": "#1f6fd0", "adam": "#1f6fd0", "eager": "#8fb7e8"}
 
 
 @dataclasses.dataclass
 class Options:
     """Measure steps per second. The sizes apply to --env-id."""
 
-    full: bool = False  # add Pendulum, Pong, Acrobot and ten times the environments
+    full: bool = False  # add larger batches, HalfCheetah and Pong
     env_id: str | None = None  # measure this envpool task instead
     num_envs: int = 1024
     num_steps: int = 16
@@ -55,7 +58,7 @@ class Options:
     iterations: int = 10  # in each run; the first two are left out of the rate
     repeats: int = 3  # runs of each contender
     processes: int = 1  # above 1, also run this trainer under torchrun with that many
-    peers: bool = True  # run the peers, the bare pool, and Muon where that is our default
+    peers: bool = True  # also run the peers, the bare pool, and our default optimiser and precision
     compile: bool = True  # whether this trainer and rl_games may compile
     out: Path = Path("runs/throughput.json")  # other works in it stay; the plot goes beside it
 
@@ -90,8 +93,10 @@ def compare(work: Work, options: Options) -> dict[str, Any]:
     if options.processes > 1:
         entrants["torchrun"] = partial(call, ours, work, flags, options.processes)
     others = rivals(work, options.compile) if options.peers else {}
-    if others:
-        entrants["muon"] = partial(call, ours, work, [*flags, "--optimizer=muon"])
+    if others and dataclasses.replace(work, device="cpu") not in OTHER_SIZES:
+        entrants["defaults"] = partial(call, ours, work, flags[2:])
+    if dataclasses.replace(work, device="cpu") in DEFAULT_SIZES:
+        entrants["eager"] = partial(call, ours, work, [*flags[:2], "--no-compile"])
     chosen: dict[str, Setting] = {}
     for name, (who, settings) in others.items():
         print(f"  choosing settings for {name}", flush=True)
@@ -111,15 +116,16 @@ def compare(work: Work, options: Options) -> dict[str, Any]:
 
 
 def table(results: dict[str, Any]) -> str:
-    speeds = ["| work | contender | steps/s: median (range) | ours ÷ it |", "|---" * 4 + "|"]
+    speeds = ["| work | contender | steps/s: median (range) | first row ÷ it |", "|---" * 4 + "|"]
     shares = ["| work | waiting for the pools | acting | updating |", "|---" * 4 + "|"]
     for name, task in results["tasks"].items():
-        ours = task["contenders"]["adam"]
-        for who in filter(task["contenders"].__contains__, LABELS):
+        names = [who for who in LABELS if who in task["contenders"]]
+        ours = task["contenders"][names[0]]
+        for who in names:
             rate = task["contenders"][who]["steps_per_second"]
             runs = task["contenders"][who]["runs"]
             spread = f"{rate:,.0f} ({min(runs):,.0f} to {max(runs):,.0f})"
-            cells = [name * (who == "adam"), LABELS[who], spread]
+            cells = [name * (who == names[0]), LABELS[who], spread]
             speeds.append(f"| {' | '.join(cells)} | {ours['steps_per_second'] / rate:.2f} |")
         phases = ours["seconds_per_iteration"].values()
         shares.append(f"| {name} | {' | '.join(f'{x / sum(phases):.0%}' for x in phases)} |")
@@ -158,7 +164,7 @@ def main(options: Options) -> None:
         raise SystemExit(f"error: --iterations must be above {WARM_UP}, and --repeats at least 1")
     results: dict[str, Any] = {"tasks": {}} | load(options.out) | {"machine": machine()}
     device = "cuda" if results["machine"]["gpu"] else "cpu"
-    works = WORKS if options.full else WORKS[:2]
+    works = DEFAULT_SIZES + OTHER_SIZES * options.full
     if options.env_id:
         sizes = [field.name for field in dataclasses.fields(Work) if field.name != "device"]
         works = [Work(**{name: getattr(options, name) for name in sizes})]

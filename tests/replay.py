@@ -62,8 +62,10 @@ def install(monkeypatch, fuse):
     """Without `fuse`, a traced function runs as it is, which needs no C++ compiler."""
     generate = torch._inductor.compile
 
-    def compile_as_one_operation(graph, examples):  # generated kernels go around the dispatcher
-        kernels = generate(graph, examples)
+    def compile_as_one_operation(
+        graph, examples, options
+    ):  # generated kernels go around the dispatcher
+        kernels = generate(graph, examples, options)
 
         def run(*inputs):
             with _disable_current_modes():
@@ -71,7 +73,7 @@ def install(monkeypatch, fuse):
 
         return lambda *inputs: run(*inputs) if Graph.recording else kernels(*inputs)
 
-    compile = compile_as_one_operation if fuse else lambda graph, examples: graph.forward
+    compile = compile_as_one_operation if fuse else lambda graph, *_: graph.forward
     monkeypatch.setattr(torch._inductor, "compile", compile)
     monkeypatch.setattr(Graph, "replays", 0)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)

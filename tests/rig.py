@@ -20,6 +20,10 @@ def new_networks(ppo, obs_size=2, **options):
     return networks
 
 
+def encoder(ppo, *shape):
+    return ppo.NatureCNN(torch.zeros(shape), torch.full(shape, 255))
+
+
 def noise(toy, actions):
     return torch.randn(toy.num_envs).numpy()
 

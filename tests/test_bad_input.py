@@ -18,8 +18,8 @@ import ppo_discrete
 MISTAKES = [
     ({"env_id": "cartpole-v1"}, "did you mean CartPole-v1"),
     ({"env_id": "HalfCheetah"}, "did you mean HalfCheetah-v"),
-    ({"env_id": "PongNoFrameskip-v4"}, "did you mean Pong-v5"),
-    ({"env_id": "ALE/Pong-v5"}, "did you mean Pong-v5"),
+    ({"env_id": "PongNoFrameskip-v4"}, "did you mean .*Pong-v5"),
+    ({"env_id": "ALE/Pong-v5"}, "did you mean .*Pong-v5"),
     ({"env_id": "qqqq"}, "list_all_envs"),
     ({"env_id": "no_such_module:Env-v0"}, "No module named 'no_such_module'"),
     ({"env_id": "TicTacToe-v1"}, "several players"),

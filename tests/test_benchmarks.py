@@ -4,29 +4,40 @@ import importlib.util
 import json
 from pathlib import Path
 
+import pytest
 from helpers import ROOT, SMALL, python
+from toys import Toy
 
 BENCHMARKS = ROOT / "benchmarks"
 
 
 def test_the_gpu_check_in_its_cpu_form():
-    python(BENCHMARKS / "gpu_check.py", "--device", "cpu", "--out", "report.json")
-    report = json.loads(Path("report.json").read_text())
-    assert (
-        report["ppo_discrete"]["eval_episodes"] == report["ppo_continuous"]["eval_episodes"] == 100
-    )
-    assert "deselected" in report["cuda_tests"]["result"]
-    assert set(report["learner"]["eager"]["seconds_per_iteration"]) == {"env", "policy", "update"}
-    assert report["end_to_end"]["share_of_pool"] > 0
+    done = python(BENCHMARKS / "gpu_check.py", "--device", "cpu", "--out", "report.json")
+    checks = json.loads(Path("report.json").read_text())["checks"]
+    assert len(checks) == 7 and all(f"| {name} |" in done.stdout for name in checks)
+    assert "differ by 0.0e+00" in checks["CartPole-v1 with and without graphs"]["found"]
+    assert "bare_pool" in checks["CartPole-v1, 1024 × 8"]["found"]
 
 
-def test_the_gpu_check_fails_a_missed_target(monkeypatch):
+def test_the_gpu_check_tells_a_failure_from_a_missed_target(monkeypatch, capsys):
     monkeypatch.syspath_prepend(BENCHMARKS)
     check = importlib.import_module("gpu_check")
-    result = {"steps_per_second": 1, "seconds_per_iteration": {"policy": 1, "update": 1}}
-    faster = result | {"steps_per_second": 2}
-    monkeypatch.setattr(check, "call", lambda who, *_: result if who is check.ours else faster)
-    assert check.learner(gpu=True)["passed"] is check.end_to_end(gpu=True)["passed"] is False
+    for name in ["cuda_tests", "learns", "ranks_learn", "graphs_change_nothing"]:
+        monkeypatch.setattr(check, name, lambda *_: (True, ""))
+    monkeypatch.setattr(
+        check, "call", lambda who, *_: {"steps_per_second": 2 - (who is check.ours)}
+    )
+    check.main("cpu")
+    assert "missed its target" in capsys.readouterr().out
+    monkeypatch.setattr(check, "ranks_learn", lambda _: (False, ""))
+    with pytest.raises(SystemExit, match="failed: ranks"):
+        check.main("cpu")
+
+
+def test_a_score_is_the_mean_of_first_episodes(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    envs = Toy(2, None, lengths=(3, 8), filler_reward=100)
+    assert importlib.import_module("own_envs").first_episodes(envs, lambda obs: obs) == 5.5
 
 
 def run(name, *flags):
@@ -39,7 +50,7 @@ def test_throughput_runs_every_contender_that_is_installed():
     results = run("throughput", "--env-id=Pendulum-v1", *sizes, "--repeats=1", "--no-compile")
     contenders = results["tasks"]["Pendulum-v1, 8 × 4"]["contenders"]
     peers = filter(importlib.util.find_spec, ["stable_baselines3", "rl_games", "jax", "rejax"])
-    assert contenders.keys() == {"adam", "muon", "pool", *peers}
+    assert contenders.keys() == {"adam", "defaults", "pool", *peers}
     assert all(result["steps_per_second"] > 0 for result in contenders.values())
     assert Path("out.png").exists()
 

@@ -18,6 +18,8 @@ from helpers import ROOT, SMALL, both, checkpoint, curve, events, python, wait_f
 from PIL import Image
 from toys import samplers, toys
 
+import ppo_continuous
+
 
 def logged_steps(folder):
     return [event.step for event in events(folder).Scalars("charts/SPS")]
@@ -43,9 +45,48 @@ def test_a_checkpoint_of_each_format_opens_and_resumes(ppo, version, optimizer):
 
 
 def as_format_2(folder, **args):
+    """For a run whose actor saw everything, and which had one image or a vector."""
     saved = checkpoint(folder)
-    del saved["derived"], saved["fingerprint"], saved["launches"], saved["task"]["actions"]["dtype"]
+    task = saved["task"]
+    del saved["derived"], saved["fingerprint"], saved["launches"], task["seen"], task["unseen"]
+    task["actions"].pop("dtype", None)
+    task["actor_size"] = task["obs_size"]
+    task["image"] = tuple(task["shapes"][0]) if task.pop("images") else ()
+    weights = {k.replace("encoders.0", "encoder"): x for k, x in saved["agent"].items()}
+    saved["agent"] = {k: x for k, x in weights.items() if x.numel()}
     torch.save(saved | {"format": 2, "args": saved["args"] | args}, f"{folder}/checkpoint.pt")
+
+
+def test_format_2_keeps_an_image_and_categories_in_its_vector(ppo, small):
+    """It was saved by format 2's own script, which took both as plain numbers."""
+    shutil.copytree(ROOT / "tests" / "fixtures" / "ppo_discrete_format_2_dict", "run")
+    camera = gym.spaces.Box(0, 255, (36, 36), np.uint8)
+    kinds = gym.spaces.MultiDiscrete([3, 5])
+    space = gym.spaces.Dict(camera=camera, kinds=kinds, privileged_state=gym.spaces.Box(0, 1, (2,)))
+    obs = {"camera": np.arange(4 * 36 * 36).reshape(4, 36, 36) % 251, "kinds": np.eye(4, 2)}
+    expected, agent = json.loads(Path("run/expected.json").read_text()), ppo.load_agent("run")
+    assert agent(obs).tolist() == expected["actions"]
+    values = agent.value(obs | {"privileged_state": np.eye(4, 2)})
+    torch.testing.assert_close(values, torch.tensor(expected["values"]))
+    make_envs = samplers(space, gym.spaces.Discrete(4))
+    ppo.train(ppo.Args(resume="run", total_timesteps=128), make_envs)
+    ppo.train(small(ppo, init_from="run", num_envs=2, run_dir="new"), make_envs)
+    assert (
+        ppo.load_agent("run").task
+        == ppo.load_agent("new").task
+        == agent.task._replace(actions=ppo.load_agent("new").task.actions)
+    )
+
+
+def test_metaworld_shows_its_goal_but_not_to_an_older_run(small):
+    def sees_the_goal(args):
+        ppo_continuous.train(args)
+        return ppo_continuous.load_agent("run").networks.obs_norm.sums[2, -3:].sum()
+
+    sizes = {"num_envs": 1, "total_timesteps": 8, "run_dir": "run"}
+    squares = sees_the_goal(small(ppo_continuous, env_id="MetaWorld/Reach-v3", **sizes))
+    as_format_2("run")
+    assert 0 < squares == sees_the_goal(ppo_continuous.Args(resume="run", total_timesteps=16))
 
 
 def test_format_2_loses_the_settings_that_had_no_effect(ppo, small):
@@ -55,7 +96,7 @@ def test_format_2_loses_the_settings_that_had_no_effect(ppo, small):
         "run", hidden_sizes=(64, 64), env_kwargs={"seed": 3, "batch_size": 1, "noop_max": 5}
     )
     used = ppo.train(ppo.Args(resume="run", total_timesteps=16))["args"]
-    assert (used["hidden_sizes"], used["env_kwargs"]) == ([512], {"noop_max": 5})
+    assert (used["hidden_sizes"], used["env_kwargs"]) == ([], {"noop_max": 5})
 
 
 def test_an_older_run_keeps_its_layout_but_does_not_pass_it_on(ppo, small):
@@ -71,7 +112,7 @@ def test_an_older_run_keeps_its_layout_but_does_not_pass_it_on(ppo, small):
     as_format_2("run")
     ppo.train(ppo.Args(resume="run", total_timesteps=32), named("critic", "policy"))
     task = ppo.load_agent("run").task
-    assert (task.fields[0][0], task.actor_size) == (["critic"], 5)
+    assert (task.fields[0][0], task.unseen) == (["critic"], (0, 0))
     with pytest.raises(ppo.RunError, match="saw other parts"):
         ppo.train(small(ppo, init_from="run"), named("critic", "policy"))
 

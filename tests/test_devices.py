@@ -1,20 +1,25 @@
 """What can be shown about a GPU without one, and what needs one."""
 
+import warnings
+from contextlib import ExitStack
+
+import numpy as np
 import pytest
 import torch
-from helpers import both, checkpoint, curve
-from rig import Rig, new_networks
+from helpers import both, checkpoint, curve, refused
+from rig import Rig, encoder, new_networks
 from torch.overrides import TorchFunctionMode
-from toys import toys
+from toys import Toy, toys
 
 
 @both
 @pytest.mark.parametrize("image", [False, True])
 @torch.no_grad()
-def test_the_steps_stay_on_their_device_and_read_nothing_back(ppo, image):
+def test_the_steps_stay_on_their_device_and_read_nothing_back(ppo, image, monkeypatch):
     """A meta tensor has no values to read, and refuses to mix with one on the CPU."""
-    encoder = ppo.NatureCNN((36, 36), (16,)) if image else None
-    networks = new_networks(ppo, 36 * 36, encoder=encoder).to("meta")
+    networks = new_networks(ppo, encoders=[encoder(ppo, 36, 36)] * image).to("meta")
+    if image:
+        monkeypatch.setattr(Toy, "observe", lambda _: np.zeros((16, 36 * 36 + 8), np.uint8))
     run = Rig(ppo, networks=networks, clip_vloss=True)
     rollout = run.rollout
     run.args = ppo.TensorArgs(run.args, torch.device("meta"))
@@ -48,6 +53,57 @@ def test_a_step_of_the_pool_takes_two_torch_calls_besides_acting(ppo):
         return len(calls)
 
     assert count(20) - count(10) == 2 * 10
+
+
+@pytest.mark.parametrize(
+    ("lacks", "message"),
+    [("CC", "C compiler: install no-such"), ("triton", "Triton"), ("Python.h", "python3-dev")],
+)
+def test_compiling_for_a_gpu_names_its_own_needs(ppo, small, monkeypatch, lacks, message):
+    monkeypatch.setenv("CXX", "no-such")  # which only a CPU needs
+    monkeypatch.setenv("CC", "no-such" if lacks == "CC" else "sh")
+    monkeypatch.setattr(ppo, "pick_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: torch.zeros(1))
+    monkeypatch.setattr(ppo, "has_triton", lambda: lacks != "triton")
+    with monkeypatch.context() as patch:
+        patch.setattr(ppo.sysconfig, "get_path", lambda *_: "nowhere")
+        ppo.check_device(small(ppo))
+        with pytest.raises(ppo.RunError, match=f"{message}.*--no-compile"):
+            ppo.check_device(small(ppo, compile=True))
+
+
+def test_a_card_that_torch_cannot_use_is_named(ppo, small, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available\nCompile with more")
+
+    monkeypatch.setattr(torch, "ones", fail)
+    refused(ppo, small(ppo), "no kernel image.*--no-cuda")
+
+
+def test_a_callers_precision_is_read_and_put_back(ppo, small, monkeypatch):
+    monkeypatch.setattr(ppo, "pick_device", lambda _: torch.device("cuda"))
+    for callers in ["ieee", "tf32", "none"]:  # the last is torch's default
+        torch.backends.cuda.matmul.fp32_precision = callers
+        with ExitStack() as cleanup:
+            assert ppo.set_precision(small(ppo), cleanup) is False
+            assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+            assert torch.get_float32_matmul_precision() == "high"  # which the compiler reads
+        assert torch.backends.cuda.matmul.fp32_precision == callers
+
+
+@pytest.mark.cuda
+def test_an_iteration_waits_once_a_step_and_twice_besides(ppo, small):
+    def count(numbers):
+        torch.cuda.set_sync_debug_mode("warn")
+        waits.append(sum("synchroniz" in str(x.message) for x in caught))
+
+    waits = []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            ppo.train(small(ppo, cuda=True, compile=True, total_timesteps=128 * 9), None, count)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert waits[-1] - waits[-2] <= 2 * 8 + 2  # two groups take 8 steps each
 
 
 @pytest.mark.cuda

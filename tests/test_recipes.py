@@ -4,11 +4,12 @@ import inspect
 import re
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import optuna
 import pytest
 import torch
-from helpers import ROOT, assert_same, both, checkpoint, curve, edited, python
+from helpers import ROOT, assert_same, both, checkpoint, curve, edited, python, refused
 
 import ppo_continuous
 import ppo_discrete
@@ -130,6 +131,14 @@ def test_an_encoder_for_a_dicts_image(cook):
     agent = cook("A convolution")["agent"]
     assert agent.task.fields[:2] == [(["direction"], [0, 4]), (["image"], [])]
     assert agent.networks.actor.conv[0].weight.shape == (8, 3, 3, 3)
+
+
+def test_mixed_actions_are_learnt_and_their_refusal_names_the_recipe(cook, small):
+    names = cook("Dict, Tuple and mixed actions")
+    assert names["summary"]["eval_return_mean"] > 0.8  # chance is below 0
+    for ppo in (ppo_discrete, ppo_continuous):
+        envs = lambda n, _: gym.vector.SyncVectorEnv([names["Cannon"]] * n)  # noqa: E731
+        refused(ppo, small(ppo), "recipe for Dict and Tuple actions", envs)
 
 
 def test_a_tensor_environment_is_learnt_without_numpy(cook, monkeypatch):

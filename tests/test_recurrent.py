@@ -1,35 +1,37 @@
 """The worked example in docs/examples/recurrent.py."""
 
+import json
 import runpy
 
 import pytest
 import torch
-from helpers import ROOT, curve, python
-from rig import eager
+from helpers import ROOT, curve, edited, python
+
+import ppo_continuous
+import ppo_discrete
 
 SCRIPT = ROOT / "docs" / "examples" / "recurrent.py"
 example = runpy.run_path(str(SCRIPT))
-Options, Remembering = example["Options"], example["Remembering"]
-SMALL = {"num_envs": 16, "num_steps": 8, "num_minibatches": 2, "compile": False}
+SIZE = example["SIZE"]
 
 
-def play(env_id, iterations, **changes):
-    """Yields the agent, each iteration's ratios and the rows that each step returned."""
-    options = Options(env_id, total_timesteps=128 * iterations, **SMALL | changes)
-    ppo, args, agent = example["set_up"](options)
-    agent.networks.actor_head.weight.data *= 100  # so that a wrong memory would show in π
-    args.env_kwargs = {"max_episode_steps": 20}
-    with ppo.open_envs(args, None, 16, 0) as envs:
-        envs.for_training(agent.networks, args)
-        steps = []
+@pytest.fixture
+def play(small):
+    """Trains a copy of a script with memory, at rate 0. Returns the copy and its rollouts."""
 
-        def step(*inputs):
-            steps.append((agent.step(*inputs), envs.resetting, envs.tally.lengths))
-            return steps[-1][0]
+    def run(env_id="CartPole-v1", hide=(), remember=True, **changes):
+        script = ppo_continuous if env_id == "Pendulum-v1" else ppo_discrete
+        ppo = edited(script, ("gain=0.01", "gain=1"))  # so that a wrong memory would show in π
+        example["add_memory"](ppo, example["Options"](env_id, hide, remember))
+        kept, estimate = [], ppo.estimate_advantages
+        ppo.estimate_advantages = lambda x, args: (
+            estimate(x, args) or kept.append(ppo.Rollout(*map(torch.clone, x)))
+        )
+        rest = {"learning_rate": 0, "env_kwargs": {"max_episode_steps": 20}, "run_dir": "run"}
+        ppo.train(small(ppo, env_id=env_id, total_timesteps=128 * 6, **rest | changes))
+        return ppo, kept
 
-        pool = Remembering(envs, agent, options, step)
-        ratios = [x.ratio for x in example["iterate"](ppo, args, agent, [pool], eager)]
-    return agent, torch.cat(ratios), steps
+    return run
 
 
 @pytest.mark.parametrize("length", [1, 2, 5, 16])
@@ -42,51 +44,51 @@ def test_the_scan_is_the_recurrence(length):
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "MiniGrid-MemoryS7-v0"])
-def test_ratios_are_1_at_learning_rate_0(env_id):
-    _, ratios, _ = play(env_id, 6, learning_rate=0.0)
-    assert (ratios[~ratios.isnan()] - 1).abs().max() < 1e-4
+def test_ratios_are_1_at_learning_rate_0(play, env_id):
+    play(env_id)
+    assert max(curve("run", "losses/approx_kl")) < 1e-7
 
 
-def test_the_memory_crosses_rollouts_and_is_wiped_only_when_an_episode_begins():
-    agent, _, steps = play("CartPole-v1", 6, learning_rate=0.0)
-    assert len(steps) == 1 + 6 * 8  # no observation is read twice
-    first = torch.stack([rows[:, agent.seen] for rows, _, _ in steps])
-    lengths = torch.stack([torch.as_tensor(length) for _, _, length in steps])
-    assert torch.equal(first == 1, lengths == 0)  # after terminations, time limits and cuts
-    assert first[1:].sum() > 32
-
-    before = steps[-2][0]
-    obs, start = before[:, : agent.seen], torch.ones(16, 1)
-    assert torch.equal(agent.step(obs, start, before), agent.step(obs, start, before * torch.nan))
-    assert not torch.equal(agent.step(obs, 0 * start, before), agent.step(obs, start, before))
+def test_the_memory_crosses_rollouts_and_is_wiped_only_when_an_episode_begins(play):
+    _, rollouts = play()
+    obs, action, valid = (
+        torch.cat([getattr(x, name)[:-1] for x in rollouts]) for name in ["obs", "action", "valid"]
+    )
+    first = obs[1:, :, 4] == 1
+    assert torch.equal(first, ~valid[:-1]) and first.sum() > 32  # after ends, time limits and cuts
+    assert torch.equal(obs[1:, :, 5:], action[:-1, :, 1:] * ~first[..., None])
 
 
-def test_without_memory_every_step_is_a_first_and_hidden_columns_are_blank():
-    agent, _, steps = play("CartPole-v1", 2, remember=False, hide=(1, 3))
-    rows = torch.cat([rows for rows, _, _ in steps])
-    assert rows[:, agent.seen].all() and rows[:, 0].any() and not rows[:, [1, 3]].any()
+@pytest.mark.parametrize("remember", [False, True])
+def test_hidden_columns_change_nothing_and_a_memory_does(play, remember):
+    ppo, rollouts = play(hide=(1, 3), remember=remember)
+    networks = ppo.load_agent("run").networks
+    rows = rollouts[-1].obs[3]
+
+    def moves(column):
+        shifted = rows + (torch.arange(5 + SIZE) == column)
+        return not torch.equal(networks(shifted)[0].entropy(), networks(rows)[0].entropy())
+
+    assert [moves(column) for column in [0, 1, 2, 3, 9]] == [True, False, True, False, remember]
 
 
-def test_the_command_learns_compiled_and_saves():
+def test_the_command_learns_compiled_and_its_run_is_scored_again():
     flags = "--hide 1 3 --total-timesteps 2e5 --num-envs 256 --num-minibatches 4 --run-dir run"
     python(SCRIPT, *flags.split(), env={"PYTHONPATH": str(ROOT)})
-    assert curve("run", "eval/episodic_return")[0] > 70  # about 45 without memory
-    options = Options(hide=(1, 3), eval_episodes=100)
-    ppo, args, agent = example["set_up"](options)
-    agent.load_state_dict(torch.load("run/agent.pt"))
-    score = example["evaluate"](ppo, args, agent, options)["eval_return_mean"]
-    assert score == pytest.approx(curve("run", "eval/episodic_return")[0])
+    score = curve("run", "eval/episodic_return")[-1]
+    assert score > 70  # about 45 without memory
+    again = python(SCRIPT, "--evaluate", "run", env={"PYTHONPATH": str(ROOT)})
+    assert json.loads(again.stdout)["eval_return_mean"] == pytest.approx(score)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"hide": (4,)}, "0 to 3"),
-        ({"num_minibatches": 3}, "multiple"),
+        ({"num_minibatches": 3}, "must divide"),
         ({"env_id": "Pong-v5"}, "needs vectors"),
-        ({"env_id": "Pendulum-v1", "seed": -1}, "--seed"),
     ],
 )
-def test_bad_input_is_refused(changes, message):
+def test_bad_input_is_refused(play, changes, message):
     with pytest.raises(ValueError, match=message):
-        example["train"](Options(**SMALL | changes))
+        play(**changes)

@@ -70,7 +70,7 @@ DEFAULTS = [
     (C, UNSET, dict(num_envs=1024, num_steps=16, num_minibatches=16, update_epochs=6, gamma=0.995)),
     (D, {}, dict(ent_coef=0.01, level_values=False, learning_rate=3e-3, adaptive_kl=0.02)),
     (C, {}, dict(ent_coef=0.06, level_values=True, learning_rate=1e-3, adaptive_kl=0.03)),
-    (D, PONG, dict(gamma=0.99, update_epochs=2, adaptive_kl=0.02, hidden_sizes=[512])),
+    (D, PONG, dict(gamma=0.99, update_epochs=2, adaptive_kl=0.02, hidden_sizes=[])),
     (C, CAR, dict(gamma=0.99, update_epochs=2, level_values=False, fence_coef=0, ent_coef=0.005)),
     (D, PONG | {"optimizer": "adam"}, dict(update_epochs=4, adaptive_kl=0, learning_rate=5e-4)),
     (C, CAR | {"optimizer": "adam"}, dict(update_epochs=6, adaptive_kl=0)),
@@ -131,13 +131,28 @@ def test_where_every_field_is_named_the_defaults_keep_the_saved_values(ppo, smal
 
 
 def test_a_resume_derives_again_only_what_a_change_bears_on(ppo, small):
-    sizes = {"num_envs": 64, "num_steps": None, "total_timesteps": 1, "update_epochs": 1}
-    ppo.train(small(ppo, run_dir="derived", **sizes))
-    ppo.train(small(ppo, run_dir="given", **sizes | {"num_steps": 128}))
+    sizes = {"num_envs": 64, "num_steps": None, "total_timesteps": 1e6, "update_epochs": 1}
+    ppo.train(small(ppo, run_dir="derived", **sizes), None, lambda _: True)
+    ppo.train(small(ppo, run_dir="given", **sizes | {"num_steps": 128}), None, lambda _: True)
     later = edited(ppo, ("gamma=0.997", "gamma=0.5"))  # a release with another default
     for folder, steps in [("derived", 64), ("given", 128)]:
-        used = later.train(later.Args(resume=folder, num_envs=128, total_timesteps=8193))["args"]
+        used = later.train(later.Args(resume=folder, num_envs=128), None, lambda _: True)["args"]
         assert (used["num_steps"], used["gamma"]) == (steps, 0.997)
+
+
+@pytest.mark.parametrize(
+    ("script", "num_envs", "budget", "steps", "minibatches"),
+    [(C, 64, 6e4, 16, 16), (C, 8, 1e5, 128, 16), (D, 8, 1e5, 128, 8), (D, 8, 1, 64, 8)]
+    + [(D, 64, 1e6, 128, 8), (D, 8192, 4e6, 8, 32)],
+)
+def test_few_environments_on_a_small_budget_get_smaller_batches_which_a_longer_run_keeps(
+    small, script, num_envs, budget, steps, minibatches
+):
+    sizes = UNSET | {"num_envs": num_envs, "total_timesteps": budget, "update_epochs": 1}
+    first = small(script, run_dir="run", **sizes)
+    for args in [first, script.Args(resume="run", total_timesteps=1e7)]:
+        used = script.train(args, None, lambda _: True)["args"]
+        assert (used["num_steps"], used["num_minibatches"]) == (steps, minibatches)
 
 
 @both

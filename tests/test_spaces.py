@@ -6,7 +6,9 @@ import pytest
 import torch
 from gymnasium import spaces
 from helpers import assert_same, both, checkpoint, curve
-from toys import action_space_for, random_space, samplers, toys
+from rig import encoder
+from torch.utils._pytree import tree_map
+from toys import Toy, action_space_for, random_space, samplers, toys
 
 import ppo_continuous
 import ppo_discrete
@@ -27,6 +29,9 @@ OBSERVATIONS = {
     "stacked colour, channels first": (pixels(2, 3, 36, 40), 8640, True),
     "empty part": (spaces.Dict(a=spaces.Box(0, 1, (0,)), b=spaces.Box(0, 1, (2,))), 2, False),
     "tiny image": (pixels(7, 7, 3), 147, False),
+    "image and vector": (spaces.Dict(a=spaces.Discrete(3), b=pixels(37, 37)), 1372, True),
+    "two images": (spaces.Tuple([pixels(36, 36), pixels(37, 37, 3)]), 5403, True),
+    "categories": (spaces.MultiDiscrete([2, 3], start=[1, 1]), 6, False),
     "discrete": (spaces.Discrete(5, start=-2), 5, False),
     "binary": (spaces.MultiBinary((2, 3)), 6, False),
     "nested": (NESTED, 8, False),
@@ -41,7 +46,7 @@ def test_observations(ppo, small, name):
     args = small(ppo, num_envs=2, total_timesteps=32, eval_episodes=2)
     assert ppo.train(args, make_envs)["eval_return_mean"] == 3
     agent, envs = ppo.load_agent(args.run_dir), make_envs(3, 0)
-    assert (agent.task.obs_size, bool(agent.task.image)) == (size, convolves)
+    assert (agent.task.obs_size, bool(agent.task.images)) == (size, convolves)
     batch = envs.reset()[0]
     assert envs.action_space.contains(agent(batch).numpy())
     assert envs.action_space.contains(agent.sample(batch).numpy())
@@ -74,13 +79,99 @@ def test_a_random_nested_space_trains_and_survives_a_checkpoint(ppo, small, seed
 
 
 def test_an_image_is_the_same_with_its_channels_first_or_last(ppo):
-    first, last, image = (
-        ppo.NatureCNN((3, 40, 50), (8,)),
-        ppo.NatureCNN((40, 50, 3), (8,)),
-        torch.rand(2, 3, 40, 50),
-    )
+    first = encoder(ppo, 3, 40, 50)
+    last = encoder(ppo, 40, 50, 3)
     last.load_state_dict(first.state_dict())
+    image = torch.rand(2, 3, 40, 50) * 255
     torch.testing.assert_close(first(image.flatten(1)), last(image.movedim(1, 3).flatten(1)))
+
+
+@pytest.mark.parametrize("side", [36, 37, 40, 43, 64, 96])
+def test_every_pixel_reaches_the_features(ppo, side):
+    image = (torch.rand(8, side * 41) * 255).requires_grad_()
+    (gradient,) = torch.autograd.grad(encoder(ppo, side, 41)(image).sum(), image)
+    assert gradient.any(0).all()
+
+
+def test_each_channel_is_scaled_by_its_own_bounds(ppo):
+    low = torch.tensor([0, 200, 0]).expand(36, 36, 3)
+    span = torch.tensor([1, 50, 255])
+    narrow = ppo.NatureCNN(low, low + span)
+    full = encoder(ppo, 36, 36, 3)
+    narrow.load_state_dict(full.state_dict())
+    lit = torch.rand(2, 36, 36, 3).round()
+    torch.testing.assert_close(narrow((low + span * lit).flatten(1)), full(255 * lit.flatten(1)))
+
+
+def test_pixels_stay_bytes_in_the_rollout_and_the_vector_stays_exact(ppo, rollouts):
+    space = spaces.Dict(camera=pixels(37, 37), state=spaces.Box(1234.5678, 1234.5678, (3,)))
+    (rollout,) = rollouts(ppo, samplers(space, action_space_for(ppo)), num_envs=2)
+    assert rollout.obs.dtype == torch.uint8 and rollout.obs.shape[2] == 37 * 37 + 3 * 4
+    networks = ppo.load_agent("run").networks
+    assert (networks.vector(rollout.obs) == 1234.5678).all()
+    assert networks.obs_norm.mean.tolist() == pytest.approx([1234.5678] * 3)
+
+
+def test_an_image_and_a_vector_are_learnt_together_compiled(ppo, small):
+    """The right action is the image's bright half, or the other one if the vector says so."""
+
+    def pay(toy, actions):
+        return 1.0 * (actions == toy.bits[0] ^ toy.bits[1])
+
+    class Signs(Toy):
+        def observe(self):
+            self.bits = np.random.randint(2, size=(2, self.num_envs))
+            halves = np.arange(36) // 18 == self.bits[0][:, None, None]
+            camera = np.repeat(halves, 36, 1).astype(np.uint8)
+            return {"camera": camera, "flip": self.bits[1][:, None] * 1e-3}
+
+    def make_envs(num_envs, seed):
+        envs = Signs(num_envs, spaces.Discrete(2), lengths=(1,), terminates=True, reward=pay)
+        camera = spaces.Box(0, 1, (36, 36), np.uint8)
+        envs.single_observation_space = spaces.Dict(camera=camera, flip=spaces.Box(0, 1, (1,)))
+        return envs
+
+    rest = {"compile": True, "optimizer": "adam", "learning_rate": 1e-3, "hidden_sizes": (32,)}
+    args = small(ppo, total_timesteps=4096, eval_episodes=64, eval_every=1e9, **rest)
+    assert ppo.train(args, make_envs)["eval_return_mean"] > 0.95
+
+
+@both
+def test_an_agent_acts_and_exports_without_the_critics_parts(ppo, trained):
+    part = lambda: spaces.Dict(image=pixels(36, 36), state=spaces.Box(0, 1, (2,)))  # noqa: E731
+    make_envs = samplers(spaces.Dict(actor=part(), critic=part()), action_space_for(ppo))
+    agent = trained(ppo, make_envs, num_envs=2, total_timesteps=32)
+    obs, other = (tree_map(torch.tensor, make_envs(3, 0).reset(seed=x)[0]) for x in (1, 9))
+    alone = {"actor": obs["actor"]}
+    assert_same(agent(alone), agent(obs))
+    assert_same(torch.export.export(agent, (alone,)).module()(alone), agent(obs))
+    sample = agent.judge(obs, acting=True)[0].sample()
+    log_prob = lambda x: agent.judge(x, acting=False)[0].log_prob(sample)  # noqa: E731
+    assert_same(log_prob(obs), agent.judge(alone, acting=True)[0].log_prob(sample))
+    for key in ["image", "state"]:
+        for who in ["actor", "critic"]:
+            changed = obs | {who: obs[who] | {key: other[who][key]}}
+            assert not torch.equal(agent.value(changed), agent.value(obs))
+            assert torch.equal(log_prob(changed), log_prob(obs)) == (who == "critic")
+    with pytest.raises(ppo.RunError, match="lacks a part"):
+        agent.value(alone)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "centre", "radius"),
+    [
+        (2.40e9, 2.48e9, 2.44e9, 4e7),
+        (0, 2e6, 1e6, 1e6),
+        (2400, np.inf, 2400, 2400),
+        (-np.inf, -3, -3, 3),
+        (0, 3e38, 0, 1),
+        (-1e6, 1e6, 0, 1),
+        (-np.inf, np.inf, 0, 1),
+    ],
+)
+def test_the_policy_starts_inside_any_range_of_actions(low, high, centre, radius):
+    actions = ppo_continuous.Actions(*torch.tensor([[low], [high]], dtype=torch.float64))
+    assert (actions.centre.item(), actions.radius.item()) == pytest.approx((centre, radius))
 
 
 @pytest.mark.parametrize(
@@ -136,7 +227,7 @@ def test_a_loaded_agent_takes_the_arrays_that_training_takes(ppo, trained):
 def test_hidden_sizes_are_the_layers_after_the_convolutions(ppo, trained):
     envs = samplers(pixels(36, 36), action_space_for(ppo))
     agent = trained(ppo, envs, num_envs=1, total_timesteps=1, hidden_sizes=(24, 12))
-    assert [len(x) for x in agent.parameters() if x.ndim == 2] == [24, 12, 3, 1]
+    assert [len(x) for x in agent.parameters() if x.ndim == 2] == [512, 24, 12, 24, 12, 3, 1]
     agent(np.full((36, 36), 3.0))
     with pytest.raises(ppo.RunError, match="fractions, but their space is uint8"):
         agent(np.full((36, 36), 0.5))

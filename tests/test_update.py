@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from helpers import assert_same, both, checkpoint, curve
-from rig import Rig, new_networks
+from rig import Rig, encoder, new_networks
 from toys import toys
 
 
@@ -126,19 +126,26 @@ def test_moving_the_value_normaliser_leaves_the_values_alone(ppo):
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_only_a_shared_encoder_gets_the_critics_gradient_from_the_first_step(ppo, shared):
-    encoder = torch.nn.Linear(2, 8) if shared else None
-    networks = ppo.ActorCritic(2, ppo.Actions([3]), (8,), encoder=encoder)
-    obs = torch.rand(2, 2, requires_grad=True)
+    networks = ppo.ActorCritic(2, ppo.Actions([3]), (8,), [encoder(ppo, 36, 36)] * shared)
+    obs = torch.rand(2, 2 + 36 * 36 * shared, requires_grad=True)
     assert torch.autograd.grad(networks(obs)[1].sum(), obs)[0].any() == shared
 
 
 @pytest.mark.parametrize("shape", [(8, 32), (32, 8), (2, 64)])
 def test_orthogonalising_keeps_the_directions_and_evens_their_lengths(ppo, shape):
     u, _, v = torch.linalg.svd(torch.randn(shape), full_matrices=False)
-    lengths = u.T @ ppo.orthogonalise((u * torch.logspace(0, -2, min(shape)) @ v)[None])[0] @ v.T
+    lengths = u.T @ ppo.orthogonalise([u * torch.logspace(0, -2, min(shape)) @ v])[0] @ v.T
     torch.testing.assert_close(lengths, lengths.diag().diag(), atol=1e-3, rtol=0)
     assert 0.6 < lengths.diag().min() < lengths.diag().max() < 1.25
-    assert not ppo.orthogonalise(torch.zeros(1, *shape)).any()
+    assert not ppo.orthogonalise([torch.zeros(shape)])[0].any()
+
+
+def test_a_matrix_is_orthogonalised_alike_in_any_batch_and_nearly_so_in_bfloat16(ppo):
+    matrices = [torch.randn(shape) for shape in [(64, 4), (2, 64), (64, 64), (96, 200), (30, 7)]]
+    alone = [ppo.orthogonalise([x])[0] for x in matrices]
+    torch.testing.assert_close(ppo.orthogonalise(matrices), alone, atol=1e-4, rtol=0)
+    for coarse, fine in zip(ppo.orthogonalise(matrices, bf16=True), alone, strict=True):
+        assert coarse.dtype == torch.float32 and (coarse - fine).norm() < 0.1 * fine.norm()
 
 
 @torch.no_grad()
@@ -173,3 +180,11 @@ def test_the_same_seed_gives_the_same_weights_with_or_without_evaluation(ppo, sm
     a, b, c = (checkpoint(name)["agent"] for name in "abc")
     assert_same(a, b)
     assert not torch.equal(a["networks.actor_head.weight"], c["networks.actor_head.weight"])
+
+
+def test_the_rate_falls_once_the_critic_foresees_nearly_everything(ppo):
+    """On a solved CartPole the value loss is about 1e-5, and full steps would unsolve it."""
+    args = ppo.Args(adaptive_kl=0.02, learning_rate=1e-3)
+    losses = [{"losses/approx_kl": 0.02, "losses/value_loss": x} for x in [0.5, 1e-3, 1e-5, 0]]
+    factors = [ppo.adapt_to_kl(1, scalars, 0, args) for scalars in losses]
+    assert factors == pytest.approx([1, 1, 0.01**0.25, 0.01])
