@@ -72,7 +72,7 @@ class Args:
 
     cuda: bool = True  # use a GPU if there is one
     compile: bool = True  # run acting and learning under torch.compile
-    cuda_graphs: bool = True  # with that, on a GPU, record each step's kernels once and replay them
+    cuda_graphs: bool = True  # with --compile on a GPU, record each step once and replay it
     bf16: bool = True  # run the hidden layers in bfloat16 on a CPU that has it
     torch_deterministic: bool = True  # ask cuDNN for reproducible convolutions
 
@@ -87,7 +87,7 @@ class Args:
     resume: Name | None = None  # go on with the run in this folder; flags override its settings
     init_from: Name | None = None  # start a new run from the weights in this folder
     evaluate: Name | None = None  # score the policy in this folder, without training
-    _named: dataclasses.InitVar[Named] = None
+    _named: dataclasses.InitVar[Named] = None  # not a flag: see `__new__`
 
     def __new__(cls, _named: Named = None, **given: object) -> Args:
         """Remember which settings were named: a resume changes those, even back to a default."""
@@ -136,9 +136,9 @@ def ppo(
 class Rollout(NamedTuple):
     """A batch of experience. Each tensor is (steps + 1, envs, ...), with a row for each step.
 
-    A row is `valid` if it is a real step of play. Two kinds are not, and only give V(s') to the row
-    before: the rollout's last row, and the step that an environment spends on its reset. That one
-    holds the state in which the episode ended. For an episode of two steps, in time from the left:
+    A row is `valid` if it is a real step of play. The last row is not, nor is a step that an
+    environment spends on its reset, whose obs is the ended episode's final state. Both are there
+    only to give V(s') to the row before. An episode of two steps, with time running to the right:
 
         obs                                  s0   s1   final   s0 of the next episode
         valid                                1    1    0       1
@@ -245,7 +245,7 @@ def learn(
 
 def loss(networks: ActorCritic, batch: Rollout, args: Settings) -> tuple[Tensor, dict[str, Tensor]]:
     """What to minimise, and what to log as losses/NAME. Each tensor has one number per sample."""
-    policy, value = networks(batch.obs)  # `value` is standardised, as the batch's are
+    policy, value = networks(batch.obs)  # `value` is standardised, as batch.target is
     log_prob = policy.log_prob(batch.action)
     log_ratio = (log_prob - batch.log_prob).where(batch.valid, 0)
     ratio = log_ratio.exp()  # π(a|s) / π_old(a|s): how much likelier a has become
@@ -273,7 +273,7 @@ def objective(log_prob: Tensor, ratio: Tensor, advantage: Tensor, args: Settings
     """What the actor maximises, for each sample. Each method cures a fault of the one before."""
     if args.algorithm == "actor_critic":
         # Raising A·log π makes actions with A > 0 likelier, and the others rarer. It assumes that
-        # the present π chose them, which stops being true as π learns. So it gets only one epoch.
+        # the present π chose them, which stops being true as π learns. So its default is 1 epoch.
         return log_prob * advantage
     if args.algorithm == "importance_sampling":
         # At ratio 1 this has the same gradient. As π moves, the ratio corrects for samples that
@@ -302,7 +302,7 @@ class ActorCritic(nn.Module):
         obs_size: int,  # of the vector
         actions: Actions,
         hidden_sizes: Sequence[int],
-        encoders: Sequence[Any] = (),  # each turns a number of `pixels` into one of `features`
+        encoders: Sequence[Any] = (),  # one per image; each has .pixels inputs, .features outputs
         seen: slice = slice(None),  # the inputs that the actor sees; the critic sees them all
     ) -> None:
         super().__init__()
@@ -321,7 +321,7 @@ class ActorCritic(nn.Module):
         # A small gain starts π the same in every state. V starts at 0, so that until the first
         # reward no action seems to beat it, and π does not drift on the noise of a random V.
         self.actor_head = layer(nn.Linear(actor_sizes[-1], actions.outputs), gain=0.01)
-        # But an encoder first learns to see from V's gradient, which needs a head to pass it.
+        # With images V starts random: a zero head would pass no gradient to the shared encoder.
         self.critic_head = layer(nn.Linear(critic_sizes[-1], 1), gain=1 if encoders else 0)
         self.value_norm = Normaliser(1)  # so that rewards of any size are learnt alike
 
@@ -340,7 +340,7 @@ class ActorCritic(nn.Module):
             return self.actor(x[:, self.seen]).float(), self.critic(x).float()
 
     def vector(self, obs: Tensor) -> Tensor:
-        """Rows with images may be stored as uint8. Each number of the vector then takes 4 bytes."""
+        """The row's vector as floats. In a uint8 row, each float is stored as its 4 raw bytes."""
         x = obs[..., sum(self.pixels) :]
         if x.dtype == torch.uint8 and self.obs_size:
             return x.clone(memory_format=torch.contiguous_format).view(torch.float32)
@@ -384,7 +384,7 @@ class Actions(nn.Module):
         dtype: torch.dtype = torch.int64,
     ) -> None:
         super().__init__()
-        # A joint mask lists whole combinations, so the parts become one choice, decoded by strides.
+        # A joint mask has an entry per combination: pick one, and `for_env` splits it into parts.
         joint = mask == "joint"
         strides = [math.prod(counts[i + 1 :]) if joint else 1 for i in range(len(counts))]
         self.choices = [math.prod(counts)] if joint else counts
@@ -401,7 +401,7 @@ class Actions(nn.Module):
             outputs = outputs.masked_fill(obs[:, : self.outputs] == 0, -1e9)
         if len(set(self.choices)) == 1:
             return Policy(outputs.unflatten(1, (len(self.choices), -1)))
-        pad = partial(nn.functional.pad, value=-1e9)  # with choices that are never taken
+        pad = partial(nn.functional.pad, value=-1e9)  # shorter parts get choices of probability 0
         parts = outputs.split(self.choices, 1)
         return Policy(torch.stack([pad(x, (0, max(self.choices) - x.shape[1])) for x in parts], 1))
 
@@ -460,7 +460,7 @@ class TensorArgs:
 
 
 def shuffled_minibatches(rollout: Rollout, count: int) -> Sequence[Tensor]:
-    """Row numbers, in equal parts. They are padded with row `samples`, which is never valid."""
+    """Shuffled row numbers in equal parts, padded with a row that is never valid."""
     samples = rollout.valid[:-1].numel()
     size = math.ceil(samples / count)
     return torch.randperm(size * count, device=rollout.obs.device).clamp(max=samples).split(size)
@@ -529,7 +529,7 @@ def as_scalars(losses: dict[str, Tensor], more: dict[str, Tensor], rate: float) 
 
 
 class Iteration(NamedTuple):
-    """What one turn of the loop leaves. To go on later, give `ppo` the first two."""
+    """One iteration's results. To resume, pass its `step` and `rate_factor` to `ppo`."""
 
     step: int
     rate_factor: float
@@ -627,7 +627,7 @@ def adapt_to_kl(factor: float, scalars: dict[str, float], step: int, args: Setti
 
 
 def update_obs_normaliser(networks: ActorCritic, rollout: Rollout) -> None:
-    """Only after the update: rescaled inputs would move the ratios from 1 with no learning."""
+    """Call this after `update`: rescaling inputs before it would move the ratios from 1."""
     networks.obs_norm.update(networks.vector(rollout.obs), rollout.valid)
 
 
@@ -637,7 +637,7 @@ def update_value_normaliser(networks: ActorCritic, rollout: Rollout) -> None:
     norm = networks.value_norm
     weight = head.weight * norm.std
     bias = norm.undo(head.bias)
-    trained = norm.sums[0] > 0  # if not, zero the bias, so that V starts near the targets' mean
+    trained = norm.sums[0] > 0  # on the first call, V starts near the targets' mean
     norm.update(rollout.target, rollout.valid)
     head.weight.copy_(weight / norm.std)
     head.bias.copy_(trained * norm(bias))
@@ -647,15 +647,15 @@ def level_values(networks: ActorCritic, rollout: Rollout, args: Settings) -> Non
     """Raise V by one amount in every state, toward the level at which δ averages 0.
 
     A short rollout shows V only a few steps of reward, so its level would trail the policy by tens
-    of iterations. All that time, ending an episode would seem to forfeit less than it does.
+    of iterations. Until it caught up, ending an episode would look cheaper than it is.
     """
     # Raising V by 1 lowers a step's δ by 1 − γ, or by the whole 1 if the task ended there.
     slope = (1 - args.gamma * ~rollout.terminated[:-1]) * rollout.valid[:-1]
     sums = sum_over_processes(torch.stack([td_error(rollout, args.gamma).sum(), slope.sum()]))
     shift = sums[0] / (sums[1] + 10)  # the 10 damps the shift if a batch is too small to trust
-    shift = shift.clamp(min=0)  # a V that is too high is left so: it draws π to unvisited states
+    shift = shift.clamp(min=0)  # never lower V: an optimistic V makes π explore
     rollout.value.add_(shift)
-    networks.value_norm.shift(shift)  # so the network keeps its precision for what varies
+    networks.value_norm.shift(shift)  # shifts V without changing a weight
 
 
 class Normaliser(nn.Module):
@@ -703,7 +703,7 @@ def moments(x: Tensor, valid: Tensor) -> Tensor:
 def mean_and_std(sums: Tensor) -> tuple[Tensor, Tensor]:
     _, mean, square = sums / sums[0].clamp(min=1)
     std = (square - mean**2).clamp(min=0).sqrt()
-    # float32 has seven digits, so a smaller deviation is rounding. Nor may it be 0: we divide.
+    # A deviation below float32's seven digits is only rounding. The floor also avoids ÷ 0.
     return mean.float(), std.maximum(1e-6 * mean.abs() + 1e-12).float()
 
 
@@ -837,11 +837,7 @@ class RunError(ValueError):
     """A run cannot start or go on. The message names the cause and the fix."""
 
 
-def train(
-    args: Args,
-    make_envs: MakeEnvs | None = None,
-    on_iteration: Callable[[dict[str, float]], object] | None = None,
-) -> dict[str, Any]:
+def train(args: Args, make_envs: MakeEnvs = None, on_iteration: Callback = None) -> dict[str, Any]:
     """Train an agent, and return what summary.json holds. Bad input raises RunError.
 
     `make_envs(num_envs, seed)` may supply Gymnasium vector environments in place of `env_id`. It
@@ -879,15 +875,15 @@ def train(
 class Run:
     """A run's settings, its folder, and `latest`: the checkpoint of its last whole iteration."""
 
-    def __init__(self, args: Settings, start: Checkpoint, make_envs: MakeEnvs | None) -> None:
+    def __init__(self, args: Settings, start: Checkpoint, make_envs: MakeEnvs) -> None:
         self.args = args
         self.latest = start
         self.make_envs = make_envs
-        self.prebuilt = isinstance(make_envs, gym.vector.VectorEnv)  # then it cannot be copied
+        self.prebuilt = isinstance(make_envs, gym.vector.VectorEnv)  # so none is spare to evaluate
         self.folder = Path(args.run_dir)
         self.device = pick_device(args)
         self.leads = ranks()[0] == 0  # only rank 0 saves, evaluates and films
-        self.signal = 0  # that has asked the run to stop
+        self.signal = 0  # the signal that asked the run to stop, or 0
         self.speeds: list[float] = []
         self.saved_at = -math.inf
         self.saved_step = 0
@@ -898,7 +894,7 @@ class Run:
     def step(self) -> int:
         return self.latest["global_step"]
 
-    def train(self, on_iteration: Callable[[dict[str, float]], object] | None) -> None:
+    def train(self, on_iteration: Callback) -> None:
         """After each iteration: save and evaluate if it is time, and ask whether to go on."""
         every = self.args.eval_every or self.args.total_timesteps / 5
         with ExitStack() as environments, ExitStack() as first:
@@ -930,7 +926,7 @@ class Run:
         self.report.say(f"{args.env_id}: {sizes}{' in bfloat16' * networks.bf16}: {self.folder}")
         self.report.status(f"building environments{', then compiling' * args.compile}")
         pools = start_pools(args, self.make_envs, agent, seed, cleanup)
-        fast = accelerator(args, self.device, cleanup)
+        fast = accelerator(args, self.device, bool(agent.task.images), cleanup)
         factor = self.latest["gain"] if args.adaptive_kl else 1.0
         began = time.perf_counter()
         for iteration in ppo(args, networks, optimizer, pools, fast, self.step, factor):
@@ -1001,14 +997,14 @@ class Run:
                     self.best = read_checkpoint(self.folder / "best") | {"best_episodes": 0}
             self.report = Report(self.args, self.step, cleanup)
         for name in ["SIGINT", "SIGTERM", "SIGHUP"]:
-            with suppress(AttributeError, ValueError):  # Windows lacks one, and threads may not
+            with suppress(AttributeError, ValueError):  # no SIGHUP on Windows; main thread only
                 number = getattr(signal, name)
                 if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
                     cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
 
     def on_signal(self, number: int, frame: object) -> None:
-        """Break off at once, even if an environment hangs. But ranks stop between iterations."""
-        saving = self.signal and self.saved_step < self.step  # a second signal spares the save
+        """Stop at once, even if an environment hangs. Under torchrun, stop after the iteration."""
+        saving = self.signal and self.saved_step < self.step  # a second signal lets the save end
         self.signal = number
         if not (saving or dist.is_initialized()):
             raise KeyboardInterrupt
@@ -1051,10 +1047,10 @@ def default_table(args: Args, task: Task, family: str) -> list[tuple[object, dic
         (True, dict(gamma=0.997, gae_lambda=0.95, ent_coef=0.01, level_values=False)),
         # One-hot states do not generalise, so explore more.
         (all(hot or "action_mask" in keys for keys, hot in task.fields), dict(ent_coef=0.03)),
-        # Muon's steps cost more on the network for images, and achieve more.
+        # Images make each step costly, so use fewer environments and epochs.
         (task.images, dict(num_envs=64, batch=2048, minibatch=256, update_epochs=2)),
         (task.images, dict(hidden_sizes=(256,), learning_rate=5e-4, gamma=0.99)),
-        (len(task.for_actor().fields) == len(task.for_actor().images) == 1, dict(hidden_sizes=())),
+        (len(task.fields) == len(task.images) == 1, dict(hidden_sizes=())),  # a lone image
         (task.images and args.optimizer == "adam", dict(update_epochs=4, adaptive_kl=0.0)),
         # In these families of envpool, 1024 environments would take over 2 GB.
         (family == "craftax" and not task.images, dict(num_envs=512)),
@@ -1070,7 +1066,7 @@ def default_table(args: Args, task: Task, family: str) -> list[tuple[object, dic
 def settle(asked: Args, task: Task, family: str, start: Checkpoint) -> Settings:
     """Fill in what was left at None, and round the budget. No value depends on the machine."""
     values = with_defaults(asked, task, family)
-    if saved := start.get("args"):  # a saved default stays, unless a change now bears on it
+    if saved := start.get("args"):  # keep a saved default unless a changed setting alters it
         earlier = replace(asked, **saved | dict.fromkeys(start["derived"]))
         earlier.total_timesteps = asked.total_timesteps  # a longer run keeps its sizes
         before = with_defaults(earlier, task, family)
@@ -1099,7 +1095,7 @@ def with_defaults(args: Args, task: Task, family: str) -> dict[str, Any]:
     return {"num_minibatches": min(minibatches, 32)} | values
 
 
-def prepare(args: Args, make_envs: MakeEnvs | None) -> tuple[Settings, Checkpoint]:
+def prepare(args: Args, make_envs: MakeEnvs) -> tuple[Settings, Checkpoint]:
     """Check everything, and return the settings to use and the checkpoint to start from."""
     source = args.evaluate or args.resume or args.init_from
     saved = read_checkpoint(source) if source else {}
@@ -1122,10 +1118,8 @@ def prepare(args: Args, make_envs: MakeEnvs | None) -> tuple[Settings, Checkpoin
         if args.num_envs not in (None, count) or args.eval_every:
             fix = "drop num_envs and eval_every"
             raise RunError(f"the {count} environments are built, and busy until the end: {fix}")
-    if args.init_from:  # earlier formats hid less from the actor, and missed some masks
-        right = describe(*envs.spaces, known, new=True)
-        if right.for_actor().fields != task.for_actor().fields:
-            raise RunError(f"{source}'s actor saw other parts of the observation: drop --init-from")
+    if args.init_from and is_outdated(envs):
+        raise RunError(f"{source}'s actor saw other parts of the observation: drop --init-from")
 
     start = saved if goes_on else {"global_step": 0, "gain": 1.0, "agent": saved.get("agent", {})}
     used = settle(asked, task, family_of(asked, make_envs), start)
@@ -1144,6 +1138,14 @@ def prepare(args: Args, make_envs: MakeEnvs | None) -> tuple[Settings, Checkpoin
     if used.capture_video:  # find out now, not after training
         film(agent, used, make_envs, steps=1)
     return used, start | {"agent": agent.state_dict()}
+
+
+def is_outdated(envs: Envs) -> bool:
+    """Whether a saved layout misses a mask or shows the actor too much, as older ones may."""
+    saved = envs.task.for_actor()
+    right = describe(*envs.spaces, envs.task, new=True).for_actor()
+    same = right.fields == saved.fields and right.actions.get("mask") == saved.actions.get("mask")
+    return not same or mask_in_info(envs.env, envs.info, None) != envs.mask_key
 
 
 def with_saved(args: Args, saved: Checkpoint) -> Args:
@@ -1170,7 +1172,7 @@ def with_saved(args: Args, saved: Checkpoint) -> Args:
 
 
 def checked(args: Args) -> Args:
-    """The one door for settings: a copy in which each value is what its type in `Args` says."""
+    """Validate all settings. Returns a copy with each value converted to its type in `Args`."""
     types = get_type_hints(type(args), include_extras=True)
     values = {}
     for field in dataclasses.fields(args):
@@ -1236,7 +1238,7 @@ Named = tyro.conf.Suppress[frozenset[str] | None]
 
 
 def check_sizes(args: Settings, task: Task, own_envs: bool) -> None:
-    """Refuse sizes that cannot work or fit. An environment's cost is measured by building eight."""
+    """Refuse sizes that cannot work or fit. Above 64 environments, build 8 to measure them."""
     if args.num_minibatches > (batch := args.num_envs * args.num_steps):
         raise RunError(f"a batch has {batch} samples: --num-minibatches must be at most that")
     if not (args.hidden_sizes or task.images):
@@ -1245,9 +1247,9 @@ def check_sizes(args: Settings, task: Task, own_envs: bool) -> None:
         raise RunError(f"each of {ranks()[1]} processes needs an environment: raise --num-envs")
     env_bytes = 0.0
     if not own_envs and args.num_envs > 64:
-        libc("malloc_trim", 0)  # so that what they take is newly resident
+        libc("malloc_trim", 0)  # free spare memory, so that theirs shows as growth
         before = psutil.Process().memory_info().rss
-        with open_envs(args, None, 8, 0):
+        with seeded(0), open_envs(args, None, 8, 0, task):
             env_bytes = max(0, psutil.Process().memory_info().rss - before) / 8
     device = pick_device(args)
     room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
@@ -1281,15 +1283,13 @@ CPU_OPTIONS: dict[str, Any] = {
     # The actor's and the critic's layers of one shape become one batched product.
     "post_grad_fusion_options": {"batch_linear_post_grad": {"min_fuse_set_size": 2}},
 }
-# Choosing the order of a sum by timing it would keep a seed from repeating.
-CUDA_OPTIONS: dict[str, Any] = {"deterministic": True}
 
 
-def accelerator(args: Settings, device: torch.device, cleanup: ExitStack) -> Fast:
+def accelerator(args: Settings, device: torch.device, images: bool, cleanup: ExitStack) -> Fast:
     """The `fast` that `ppo` takes: it compiles what runs often, and on a GPU replays every step.
 
-    torch.compile checks at each call that nothing it assumed has changed, and the graphs lie below
-    that check. So an edit has the same effect as it has without compiling.
+    torch.compile compiles again when something it assumed changes, and the CUDA graph is then
+    recorded again. So an edit has the same effect with and without compiling.
     """
     if not args.compile:
         return lambda function: function
@@ -1297,7 +1297,10 @@ def accelerator(args: Settings, device: torch.device, cleanup: ExitStack) -> Fas
     tracing = dict(trace_autograd_ops=True, recompile_limit=256, record_runtime_overhead=False)
     cleanup.enter_context(torch._dynamo.config.patch(tracing))
     cleanup.callback(cuda_graph_of.cache_clear)
-    wanted = CUDA_OPTIONS if device.type == "cuda" else CPU_OPTIONS
+    # On a GPU, do not choose a sum's order by timing it, or a seed would not repeat. And only a
+    # convolution's sums are so long that they are worth a second kernel.
+    on_gpu = {"deterministic": True, "split_reductions": images}
+    wanted = on_gpu if device.type == "cuda" else CPU_OPTIONS
     options = {name: x for name, x in wanted.items() if name in torch._inductor.list_options()}
 
     @cache
@@ -1306,20 +1309,15 @@ def accelerator(args: Settings, device: torch.device, cleanup: ExitStack) -> Fas
         compiled = partial(torch.compile, function, fullgraph=True, dynamic=False)
         short = args.num_steps <= 128  # tracing a longer loop over the steps would take too long
         if device.type == "cuda" and args.cuda_graphs and (often or short):
-            return compiled(backend=fuse_and_replay if often else replay)
+            return compiled(backend=replay, options=options if often else None)
         return compiled(options=options) if often else function
 
     return fast
 
 
-def fuse_and_replay(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    # Only the sums of a convolution are so long that they are worth a second kernel.
-    options = CUDA_OPTIONS | {"split_reductions": any(x.ndim == 4 for x in examples)}
-    return replay(torch._inductor.compile(graph, examples, options), examples)
-
-
-def replay(function: Any, examples: list[Any]) -> Callable[..., Any]:
-    """A backend for torch.compile, which gives it a function from tensors to tensors."""
+def replay(graph: Any, examples: list[Any], options: Any = None) -> Callable[..., Any]:
+    """A backend for torch.compile. With options, it first fuses the graph into fewer kernels."""
+    function = torch._inductor.compile(graph, examples, options) if options else graph
     return lambda *inputs: cuda_graph_of(function)(*inputs)
 
 
@@ -1336,7 +1334,7 @@ class CudaGraph:
         self.inputs: list[Tensor] = []
         self.written: list[bool] = []  # whether the function changes each input
         self.copied: set[int] = set()  # the inputs that have a copy here
-        self.calls = 0  # on the present `inputs`
+        self.calls = 0  # since an input last moved
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         self.inputs = self.inputs or list(inputs)
@@ -1370,25 +1368,22 @@ cuda_graph_of = cache(CudaGraph)  # torch keeps compiled functions, but a run fr
 
 def set_precision(args: Settings, cleanup: ExitStack) -> bool:
     """Choose how products are computed. Returns whether a CPU should do so in bfloat16."""
-
-    def patch(owner: object, name: str, value: object) -> None:
-        cleanup.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
-
+    backends: Any = torch.backends
     cpu = torch.cpu.get_capabilities()
-    patch(torch.backends.cudnn, "deterministic", args.torch_deterministic)
+    cleanup.callback(setattr, backends.cudnn, "deterministic", backends.cudnn.deterministic)
+    backends.cudnn.deterministic = args.torch_deterministic
+    for matmul in (backends.mkldnn.matmul, backends.cuda.matmul):
+        cleanup.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
     if pick_device(args).type == "cuda":
-        # torch has an old and a new switch for TF32, and raises if they differ. The old sets both.
-        matmul = torch.backends.cuda.matmul
-        patch(matmul, "fp32_precision", before := matmul.fp32_precision)
-        cleanup.callback(setattr, matmul, "allow_tf32", before == "tf32")
-        matmul.allow_tf32 = True
+        if matmul.fp32_precision != "tf32":  # the older switch sets both, as torch requires
+            cleanup.callback(setattr, matmul, "allow_tf32", False)
+            matmul.allow_tf32 = True
         return False
     bf16 = bool(cpu.get("avx512_bf16"))
     if bf16 and not (args.bf16 or cpu.get("amx_bf16")) and args.optimizer == "adam":
         # This moves products from MKL, which runs at half speed on AMD's CPUs, to oneDNN. Without
         # AMX they stay float32. Muon's many small products would lose more than the large gain.
-        patch(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")  # type: ignore[attr-defined]
+        backends.mkldnn.matmul.fp32_precision = "bf16"
     return bf16 and args.bf16
 
 
@@ -1416,7 +1411,7 @@ def enter_process(args: Args, cleanup: ExitStack) -> None:
     cleanup.enter_context(torch_threads(min(cores(), threads)))
 
 
-def prepare_together(args: Args, make_envs: MakeEnvs | None) -> tuple[Settings, Checkpoint]:
+def prepare_together(args: Args, make_envs: MakeEnvs) -> tuple[Settings, Checkpoint]:
     """Rank 0 decides, and all start from its checkpoint or raise its error."""
     # Each torchrun has a log folder of a random name, and in it one for each attempt at the job.
     launch, _, attempt = os.environ.get("TORCHELASTIC_ERROR_FILE", "").rpartition("attempt_")
@@ -1515,7 +1510,7 @@ def free_memory() -> int:
 
 @contextmanager
 def polite_workers() -> Iterator[None]:
-    """Workers started in here leave Ctrl-C to us, and on waking do not take our core."""
+    """Workers started in here ignore Ctrl-C, and do not preempt the main thread on waking."""
     with ExitStack() as restore:
         with suppress(AttributeError, OSError):
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -1542,8 +1537,8 @@ class Task(NamedTuple):
     shapes: list[list[int]]  # of each part; checkpoints of format 1 do not know them
     images: list[dict[str, Any]]  # the first parts, each as the arguments of `NatureCNN`
     obs_size: int  # numbers in a row
-    seen: tuple[int, int]  # the parts from the first up to the second; the rest are the critic's
-    unseen: tuple[int, int]  # how many numbers those take before the actor's, and after them
+    seen: tuple[int, int]  # the actor sees fields[start:stop]; the critic sees all
+    unseen: tuple[int, int]  # columns of a row that only the critic sees: (before, after)
     actions: dict[str, Any]  # the action space, as the arguments of `Actions`
 
     def for_actor(self) -> Task:
@@ -1554,7 +1549,7 @@ class Task(NamedTuple):
 
 
 def describe(space: gym.Space, action_space: gym.Space, saved: Task | None, new: bool) -> Task:
-    """Lay out the spaces. What could mean two things is refused, unless a saved run has decided."""
+    """Lay out the spaces as a row. For a `new` run, refuse spaces that could be read two ways."""
     everything = leaves(space, [], new)
     hidden = [part for part in everything if {"critic", "privileged_state"} & {*part[0]}]
     masks = [part for part in everything if "action_mask" in part[0] and part not in hidden]
@@ -1701,8 +1696,10 @@ def flatten(task: Task, parts: list[Array], as_bytes: bool = False) -> Array:
         x = x[..., None] == xp.arange(*one_hot, device=x.device) if one_hot else x
         x = x.reshape(x.shape[0], math.prod(x.shape[1:]))
         dtype = xp.uint8 if as_bytes and i < len(task.images) else xp.float32
-        x = x.to(dtype).contiguous() if xp is torch else np.ascontiguousarray(x, dtype)
-        columns.append(x.reshape(-1).view(xp.uint8).reshape(len(x), -1) if as_bytes else x)
+        x = x.to(dtype) if xp is torch else np.ascontiguousarray(x, dtype)
+        if as_bytes and dtype == xp.float32:  # a dense copy, in which each number is 4 bytes
+            x = xp.concatenate([x.reshape(-1)]).view(xp.uint8).reshape(len(x), -1)
+        columns.append(x)
     return xp.concatenate(columns, 1)
 
 
@@ -1786,14 +1783,20 @@ def height_axis(shape: Sequence[int]) -> int:
 
 # ---- Environments --------------------------------------------------------------------------------
 
-MakeEnvs: TypeAlias = Callable[[int, int], gym.vector.VectorEnv] | gym.vector.VectorEnv
+MakeEnvs: TypeAlias = Callable[[int, int], gym.vector.VectorEnv] | gym.vector.VectorEnv | None
+Callback: TypeAlias = Callable[[dict[str, float]], object] | None
 POOL_SETTINGS = {"seed", "num_envs", "batch_size"}  # envpool's, which only the run may set
+FAMILY_OPTIONS: dict[str, dict[str, Any]] = {
+    "atari": {"episodic_life": True, "reward_clip": True},
+    "vizdoom": {"use_combined_action": True},  # or its buttons would pose as a Box
+    "metaworld": {"partially_observable": False},  # or it would hide the goal
+}
 
 
 def start_pools(
-    args: Settings, make_envs: MakeEnvs | None, agent: Agent, seed: int, cleanup: ExitStack
+    args: Settings, make_envs: MakeEnvs, agent: Agent, seed: int, cleanup: ExitStack
 ) -> list[Envs]:
-    """This rank's environments for training. envpool's come in two groups, which step in turn."""
+    """This rank's training environments. An even number of envpool's is split into two groups."""
     count = len(range(ranks()[0], args.num_envs, ranks()[1]))
     size = count // math.gcd(count, 2) if family_of(args, make_envs) else count
     opened = [open_envs(args, make_envs, size, seed + i, agent.task) for i in range(0, count, size)]
@@ -1802,11 +1805,13 @@ def start_pools(
 
 @contextmanager
 def open_envs(
-    args: Settings, make_envs: MakeEnvs | None, count: int, seed: int, task: Task | None = None
+    args: Settings, make_envs: MakeEnvs, count: int, seed: int, task: Task | None = None
 ) -> Iterator[Envs]:
     """The one door for environments: builds and checks them, and closes them afterwards."""
     if make_envs and not callable(make_envs):  # the caller built it, and will close it
         check_env(make_envs)
+        if (pool := envpool_in(make_envs)) and pool.config.get("episodic_life"):
+            raise RunError("this pool's reset would not start new games: build it in make_envs")
         yield Envs(make_envs, seed, task, args.log_info)
         return
     with polite_workers():
@@ -1873,10 +1878,10 @@ def time_limit(env: gym.vector.VectorEnv) -> int:
 
 
 def mask_in_info(env: gym.vector.VectorEnv, info: dict[str, Any], task: Task | None) -> str:
-    """Its key, unless the observation has its own mask, or the actions or a saved run take none."""
+    """The key of the action mask in `info`, or "" if there is none or it must not be used."""
     own = any("action_mask" in keys for keys, _ in leaves(env.single_observation_space, [], False))
     taken = task.actions.get("mask") if task else "float" not in str(env.single_action_space.dtype)
-    # envpool names its rules with the first. Its Taxi has the second, but allows every move.
+    # In envpool, only legal_action_mask counts: its Taxi has action_mask, but allows every move.
     key = "legal_action_mask" if "legal_action_mask" in info or envpool_in(env) else "action_mask"
     return key if key in info and taken and not own else ""
 
@@ -1956,7 +1961,7 @@ class Envs:
         if self.steps <= self.last_cut:
             if len(cut := np.flatnonzero(self.resetting & (self.cut_at == self.steps - 1))):
                 rows[cut] = self.as_rows(*self.env.restart(cut))
-            counted = self.cut_at < self.steps  # of episodes with a cut ahead, only short ones end
+            counted = self.cut_at < self.steps  # skip those that end before their cut: all short
             self.cut_at[terminated | truncated] = 0
             truncated |= self.cut_at == self.steps
         done = terminated | truncated
@@ -2021,7 +2026,7 @@ class Tally:
         self.succeeded = self.over = nothing
         self.knows_success = False
         self.recent: list[list[Array]] = []  # the tally after each step since the last `release`
-        # For each step whose episodes are held back: sums and counts over those that it began.
+        # By the step at which they began: sums and counts of ended episodes not yet released.
         self.held = torch.zeros(0, 2, 3 + len(info_keys), dtype=torch.float64)
 
     def add(self, reward: Array, over: Array, valid: Array, counted: Array, info: Any) -> None:
@@ -2044,7 +2049,7 @@ class Tally:
             x = info.get(key, self.lengths * math.nan)
             x = self.xp.asarray(x, dtype=self.xp.float64, device=self.over.device)
             x = x.reshape(self.over.shape)
-            x = self.xp.where(info.get(f"_{key}", x == x), x, math.nan)  # Gymnasium's mark
+            x = self.xp.where(info.get(f"_{key}", x == x), x, math.nan)  # _key marks who has it
         except (TypeError, ValueError, RuntimeError) as error:
             raise RunError(f"info[{key!r}] must be one number for each environment") from error
         final = info.get("final_info", {})  # after a same-step reset, `info` is the next episode's
@@ -2061,9 +2066,8 @@ class Tally:
         numbers = torch.stack([column[step, env] for column in columns], 1).cpu()
         began = len(self.held) + step.cpu() + 1 - numbers[:, 1].long()
         held = torch.cat([self.held, self.held.new_zeros(len(over), *self.held.shape[1:])])
-        held.index_add_(
-            0, began.clamp(min=0), torch.stack([numbers.nan_to_num(), ~numbers.isnan()], 1)
-        )
+        amounts = torch.stack([numbers.nan_to_num(), ~numbers.isnan()], 1)
+        held.index_add_(0, began.clamp(min=0), amounts)
         longest = int((self.lengths * (~self.over & self.counted)).max())  # of those that go on
         oldest = len(held) - min(longest, EVAL_STEP_LIMIT)  # do not wait for an endless one
         self.held = held[oldest:]
@@ -2103,18 +2107,12 @@ class Pools(gym.vector.VectorEnv):
         if "mujoco" in family and draws and not load_egl():
             fix = "install libegl1 and libgl1-mesa-dri, and let this script import envpool"
             raise RunError(f"MuJoCo cannot render: {fix}")
-        # Each pool gets at least 256 environments, to spread the cost of calling it, and half of
-        # the cores serve each of the two groups. Slow simulators do not crowd a queue.
+        # Fast tasks get pools of at least 256 environments, on half of the cores for each group.
+        # MuJoCo and small batches get one pool, with all the cores.
         slow = num_envs < 256 or "mujoco" in family
         count = 1 if slow else min(math.ceil(cores() / 2), num_envs // 256)
         threads = cores() if slow else math.ceil(cores() / 2 / count)
-        defaults = {"num_threads": min(threads, num_envs)}
-        if "atari" in family:
-            defaults |= {"episodic_life": True, "reward_clip": True}
-        if "vizdoom" in family:  # whose buttons would pose as a Box
-            defaults["use_combined_action"] = True
-        if "metaworld" in family:  # which would blank the goal that the policy must reach
-            defaults["partially_observable"] = False
+        defaults = {"num_threads": min(threads, num_envs)} | FAMILY_OPTIONS.get(family[-1], {})
         self.edges = [num_envs * i // count for i in range(count + 1)]
         make: Any = partial(envpool.make_gymnasium, env_id, **defaults | options)
         shares = [(stop - start, seed + start) for start, stop in pairwise(self.edges)]
@@ -2152,7 +2150,7 @@ def join(parts: list[Any]) -> Any:
     return optree.tree_map(lambda *x: np.concatenate(x), *parts) if parts[1:] else parts[0]
 
 
-def family_of(args: Settings, make_envs: MakeEnvs | None) -> str:
+def family_of(args: Settings, make_envs: MakeEnvs) -> str:
     """The task's family in envpool, or "" if the environments come from elsewhere."""
     return "" if make_envs or ":" in args.env_id else envpool_path(args.env_id)[-1]
 
@@ -2191,7 +2189,7 @@ NO_SCORES = dict.fromkeys([*SCORES, "eval_sampled_return_mean"]) | {"eval_episod
 
 @torch_threads(1)
 def evaluate(
-    agent: Agent, args: Settings, make_envs: MakeEnvs | None, episodes: int, sample: bool = False
+    agent: Agent, args: Settings, make_envs: MakeEnvs, episodes: int, sample: bool = False
 ) -> dict[str, Any]:
     """Score the most likely actions, or sampled ones, on fresh environments: the same each time."""
     played: list[list[float]] = []
@@ -2237,7 +2235,7 @@ def play(networks: ActorCritic, envs: Envs, episodes: int, sample: bool = False)
         yield [[float(x[i]) for x in columns] for i in ended]
 
 
-def film(agent: Agent, args: Settings, make_envs: MakeEnvs | None, steps: int = 1000) -> bytes:
+def film(agent: Agent, args: Settings, make_envs: MakeEnvs, steps: int = 1000) -> bytes:
     """A GIF of every other step of one episode. Your own `make_envs` chooses its render mode."""
     build = make_envs or partial(build_envs, args, render_mode="rgb_array")
     frames = []
@@ -2332,12 +2330,14 @@ def migrated(saved: Checkpoint) -> Checkpoint:
         args["env_kwargs"] = {k: x for k, x in args["env_kwargs"].items() if k not in POOL_SETTINGS}
     if args["env_id"].startswith("MetaWorld/") and not saved.get("own_envs"):
         args["env_kwargs"].setdefault("partially_observable", True)
-    # They had at most one image, and then no vector, and hid at most the last part from the actor.
+    # They had at most one image, and then no vector, and hid at most the last two parts.
     unseen = old["obs_size"] - old["actor_size"]
     black = torch.zeros(old["image"])
     images = [{"low": black, "high": black + 255, "pad": False}] if old["image"] else []
     layout = old["fields"], old.get("shapes", []), images, old["obs_size"]
-    task = Task(*layout, (0, len(old["fields"]) - bool(unseen)), (0, unseen), old["actions"])
+    sizes = [*map(columns_of, *layout[:2])] or [unseen]  # format 1 hid at most one
+    seen = len(old["fields"]) - (unseen > 0) - (unseen > sizes[-1])
+    task = Task(*layout, (0, seen), (0, unseen), old["actions"])
     saved["agent"] = {k.replace(".encoder.", ".encoders.0."): x for k, x in saved["agent"].items()}
     saved["agent"] = Normaliser(0).state_dict(prefix="networks.obs_norm.") | saved["agent"]
     saved |= {"task": task._asdict(), "derived": ["update_epochs", "gae_lambda"]}
@@ -2390,7 +2390,7 @@ def choose_folder(args: Args, env_id: str, saved: Checkpoint) -> str:
 
 
 def claim(folder: Path, step: int, cleanup: ExitStack) -> int:
-    """Become the folder's one owner. Returns the step saved there, which must be this one or 0."""
+    """Lock the folder. Returns its saved step, and refuses one that is neither `step` nor 0."""
     lock = filelock.FileLock(folder / ".lock", timeout=0)
     with writing_to(folder), suppress(filelock.Timeout):
         folder.mkdir(parents=True, exist_ok=True)
@@ -2540,7 +2540,7 @@ def tune_process() -> None:
 
 
 def parse(words: list[str]) -> Args:
-    """tyro reads the flags, but for --env-kwargs, which may come several times."""
+    """Parse the flags with tyro, except --env-kwargs, which may be repeated."""
     flags = [""]
     rest: list[str] = []
     pairs: list[str] = []

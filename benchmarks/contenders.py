@@ -12,7 +12,6 @@ from common import CORES, ROOT, python, scalars, script_for
 
 SIZES = ["env_id", "num_envs", "num_steps", "num_minibatches", "update_epochs"]
 Setting = dict[str, Any]
-WARM_UP = 2  # iterations left out of every contender's rate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +30,11 @@ class Work:
         return self.num_envs * self.num_steps
 
     @property
+    def warm_up(self) -> int:
+        """Iterations left out of every contender's rate. A GPU records graphs in its fourth."""
+        return 4 if self.device == "cuda" else 2
+
+    @property
     def name(self) -> str:
         return f"{self.env_id}, {self.num_envs} × {self.num_steps}"
 
@@ -44,7 +48,7 @@ class Work:
     def rate(self, ends: list[float]) -> float:
         """Steps over wall time, from the end of the warm-up to the end of the last iteration."""
         assert len(ends) == self.iterations, f"{len(ends)} iterations were reported"
-        return self.batch * (len(ends) - WARM_UP) / (ends[-1] - ends[WARM_UP - 1])
+        return self.batch * (len(ends) - self.warm_up) / (ends[-1] - ends[self.warm_up - 1])
 
 
 def pool_options(env_id: str, threads: int) -> dict[str, Any]:
@@ -83,7 +87,7 @@ def ours(work: Work, flags: list[str], processes: int = 1) -> dict[str, Any]:
     log = scalars("run")
     ends = [event.wall_time for event in log["charts/SPS"]]
     phases = {
-        phase: statistics.mean(event.value for event in log[f"time/{phase}"][WARM_UP:])
+        phase: statistics.mean(event.value for event in log[f"time/{phase}"][work.warm_up :])
         for phase in ["env", "policy", "update"]
     }
     first = {"first_update_seconds": ends[0] - started}
@@ -127,7 +131,7 @@ def best_setting(work: Work, name: str, settings: list[Setting]) -> Setting:
     """The fastest in a short trial. A torch peer is then also offered the trainer's products."""
     import torch
 
-    short = dataclasses.replace(work, iterations=WARM_UP + max(1, work.iterations // 4))
+    short = dataclasses.replace(work, iterations=work.warm_up + max(1, work.iterations // 4))
 
     def speed(setting: Setting) -> float:
         torch.compiler.reset()

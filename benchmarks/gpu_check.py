@@ -38,7 +38,7 @@ LAST_START = 480  # seconds after which no more timings begin
 
 
 def cuda_tests(gpu: bool) -> Outcome:
-    files = ["tests/test_compiled.py", "tests/test_devices.py"]
+    files = ["tests/test_compiled.py", "tests/test_devices.py", "tests/test_spaces.py"]
     last = python("-m", "pytest", "-q", "-m", "cuda", *files, cwd=ROOT).splitlines()[-1]
     return not gpu or "skipped" not in last, last
 

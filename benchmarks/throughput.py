@@ -16,7 +16,7 @@ from typing import Any
 
 import tyro
 from common import CORES, call, load, machine, save
-from contenders import WARM_UP, Setting, Work, best_setting, ours, peer
+from contenders import Setting, Work, best_setting, ours, peer
 from matplotlib.figure import Figure
 
 DEFAULT_SIZES = [
@@ -55,7 +55,7 @@ class Options:
     num_minibatches: int = 8
     update_epochs: int = 4
     hidden_sizes: tuple[int, ...] = (64, 64)
-    iterations: int = 10  # in each run; the first two are left out of the rate
+    iterations: int = 10  # in each run; the first two are left out, and a GPU gets two more
     repeats: int = 3  # runs of each contender
     processes: int = 1  # above 1, also run this trainer under torchrun with that many
     peers: bool = True  # also run the peers, the bare pool, and our default optimiser and precision
@@ -87,15 +87,17 @@ def rivals(work: Work, may_compile: bool) -> dict[str, tuple[str, list[Setting]]
     return found | {"pool": ("contenders.bare_pool", pools)}
 
 
-def compare(work: Work, options: Options) -> dict[str, Any]:
+def compare(listed: Work, options: Options, gpu: bool) -> dict[str, Any]:
+    on_gpu = dataclasses.replace(listed, device="cuda", iterations=listed.iterations + 2)
+    work = on_gpu if gpu else listed
     flags = ["--no-bf16", "--optimizer=adam", "--compile" if options.compile else "--no-compile"]
     entrants: dict[str, Callable[[], Any]] = {"adam": partial(call, ours, work, flags)}
     if options.processes > 1:
         entrants["torchrun"] = partial(call, ours, work, flags, options.processes)
     others = rivals(work, options.compile) if options.peers else {}
-    if others and dataclasses.replace(work, device="cpu") not in OTHER_SIZES:
+    if others and listed not in OTHER_SIZES:
         entrants["defaults"] = partial(call, ours, work, flags[2:])
-    if dataclasses.replace(work, device="cpu") in DEFAULT_SIZES:
+    if listed in DEFAULT_SIZES:
         entrants["eager"] = partial(call, ours, work, [*flags[:2], "--no-compile"])
     chosen: dict[str, Setting] = {}
     for name, (who, settings) in others.items():
@@ -160,17 +162,16 @@ def plot(results: dict[str, Any], path: Path) -> None:
 
 
 def main(options: Options) -> None:
-    if options.iterations <= WARM_UP or options.repeats < 1:
-        raise SystemExit(f"error: --iterations must be above {WARM_UP}, and --repeats at least 1")
+    if options.iterations <= 2 or options.repeats < 1:
+        raise SystemExit("error: --iterations must be above 2, and --repeats at least 1")
     results: dict[str, Any] = {"tasks": {}} | load(options.out) | {"machine": machine()}
-    device = "cuda" if results["machine"]["gpu"] else "cpu"
     works = DEFAULT_SIZES + OTHER_SIZES * options.full
     if options.env_id:
         sizes = [field.name for field in dataclasses.fields(Work) if field.name != "device"]
         works = [Work(**{name: getattr(options, name) for name in sizes})]
     for work in works:
         print(f"measuring {work.name}", flush=True)
-        results["tasks"][work.name] = compare(dataclasses.replace(work, device=device), options)
+        results["tasks"][work.name] = compare(work, options, bool(results["machine"]["gpu"]))
         save(options.out, results)
     print(table(results))
     plot(results, options.out.with_suffix(".png"))

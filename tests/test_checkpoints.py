@@ -45,12 +45,12 @@ def test_a_checkpoint_of_each_format_opens_and_resumes(ppo, version, optimizer):
 
 
 def as_format_2(folder, **args):
-    """For a run whose actor saw everything, and which had one image or a vector."""
+    """For a run that had one image or a vector."""
     saved = checkpoint(folder)
     task = saved["task"]
-    del saved["derived"], saved["fingerprint"], saved["launches"], task["seen"], task["unseen"]
+    del saved["derived"], saved["fingerprint"], saved["launches"], task["seen"]
+    task["actor_size"] = task["obs_size"] - task.pop("unseen")[1]
     task["actions"].pop("dtype", None)
-    task["actor_size"] = task["obs_size"]
     task["image"] = tuple(task["shapes"][0]) if task.pop("images") else ()
     weights = {k.replace("encoders.0", "encoder"): x for k, x in saved["agent"].items()}
     saved["agent"] = {k: x for k, x in weights.items() if x.numel()}
@@ -76,6 +76,26 @@ def test_format_2_keeps_an_image_and_categories_in_its_vector(ppo, small):
         == ppo.load_agent("new").task
         == agent.task._replace(actions=ppo.load_agent("new").task.actions)
     )
+
+
+def test_format_2_acts_without_either_of_two_hidden_parts(ppo, small):
+    names = {"actor": 3, "critic": 5, "privileged_state": 2}
+    space = gym.spaces.Dict({name: gym.spaces.Box(0, 1, (n,)) for name, n in names.items()})
+    ppo.train(small(ppo, num_envs=2, run_dir="run"), samplers(space, gym.spaces.Discrete(9)))
+    obs = {"actor": torch.rand(20, 3)}
+    before = ppo.load_agent("run")(obs)
+    as_format_2("run")
+    assert torch.equal(ppo.load_agent("run")(obs), before)
+
+
+def test_a_run_that_missed_a_mask_is_resumed_but_starts_no_new_one(ppo, small, monkeypatch):
+    taxi = "gymnasium:" + next(name for name in gym.registry if name.startswith("Taxi"))
+    with monkeypatch.context() as patch:
+        patch.setattr(ppo, "mask_in_info", lambda *_: "")
+        ppo.train(small(ppo, env_id=taxi, num_envs=2, total_timesteps=16, run_dir="run"))
+    assert ppo.train(ppo.Args(resume="run", total_timesteps=32))["global_step"] == 32
+    with pytest.raises(ppo.RunError, match="saw other parts"):
+        ppo.train(small(ppo, init_from="run"))
 
 
 def test_metaworld_shows_its_goal_but_not_to_an_older_run(small):

@@ -87,7 +87,7 @@ def test_a_callers_precision_is_read_and_put_back(ppo, small, monkeypatch):
         with ExitStack() as cleanup:
             assert ppo.set_precision(small(ppo), cleanup) is False
             assert torch.backends.cuda.matmul.fp32_precision == "tf32"
-            assert torch.get_float32_matmul_precision() == "high"  # which the compiler reads
+            assert callers == "tf32" or torch.backends.cuda.matmul.allow_tf32  # both agree
         assert torch.backends.cuda.matmul.fp32_precision == callers
 
 

@@ -72,6 +72,11 @@ def test_a_prebuilt_environment_must_be_a_vector(ppo, small):
     refused(ppo, small(ppo), "VectorEnv", gym.make("CartPole-v1"))
 
 
+def test_a_prebuilt_pool_must_start_new_games_when_it_is_reset(ppo, small):
+    pool = ppo.build_envs(ppo.Args(env_id="Pong-v5"), 1, 0)
+    refused(ppo, small(ppo, num_envs=None), "would not start new games", pool)
+
+
 class Simulator:
     """Like mjlab's: its own spaces, tensors that it reuses, same-step resets, no final state."""
 

@@ -3,6 +3,7 @@
 import inspect
 import re
 import runpy
+import textwrap
 from pathlib import Path
 
 from helpers import ROOT, both, python
@@ -39,3 +40,23 @@ def test_the_lines_that_the_docs_quote_are_in_their_functions(ppo):
     page = (ROOT / "docs" / "algorithm.md").read_text()
     rows = re.findall(r"\| `(\w+)` \| `(.+)` \|\n", page)
     assert len(rows) == 9 and all(x in inspect.getsource(getattr(ppo, name)) for name, x in rows)
+
+
+@both
+def test_the_readme_shows_the_scripts_own_loop(ppo):
+    loop = re.search(r"```python\n(while .*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert "update(" in loop and inspect.getsource(ppo.ppo).endswith(textwrap.indent(loop, "    "))
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [
+        (x, link) for x in pages for link in re.findall(r"\]\((?!http)(\S+?)\)", x.read_text())
+    ]
+    assert len(links) > 40
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        titles = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles], link

@@ -112,7 +112,8 @@ def test_pixels_stay_bytes_in_the_rollout_and_the_vector_stays_exact(ppo, rollou
     assert networks.obs_norm.mean.tolist() == pytest.approx([1234.5678] * 3)
 
 
-def test_an_image_and_a_vector_are_learnt_together_compiled(ppo, small):
+@pytest.mark.parametrize("cuda", [False, pytest.param(True, marks=pytest.mark.cuda)])
+def test_an_image_and_a_vector_are_learnt_together_compiled(ppo, small, cuda):
     """The right action is the image's bright half, or the other one if the vector says so."""
 
     def pay(toy, actions):
@@ -132,7 +133,7 @@ def test_an_image_and_a_vector_are_learnt_together_compiled(ppo, small):
         return envs
 
     rest = {"compile": True, "optimizer": "adam", "learning_rate": 1e-3, "hidden_sizes": (32,)}
-    args = small(ppo, total_timesteps=4096, eval_episodes=64, eval_every=1e9, **rest)
+    args = small(ppo, total_timesteps=4096, eval_episodes=64, eval_every=1e9, cuda=cuda, **rest)
     assert ppo.train(args, make_envs)["eval_return_mean"] > 0.95
 
 
@@ -237,3 +238,12 @@ def test_a_value_has_a_gradient_with_respect_to_the_observation(ppo, trained):
     agent = trained(ppo)
     obs = (torch.randn(3, agent.task.obs_size) / 50).requires_grad_()
     assert torch.autograd.grad(agent.value(obs).sum(), obs)[0].abs().min() > 0
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_strided_tensors_become_the_same_bytes_as_arrays(ppo, count):
+    space = spaces.Dict(camera=pixels(37, 37), speed=spaces.Box(0, 1, ()))
+    task = ppo.describe(space, action_space_for(ppo), None, new=True)
+    parts = [torch.randint(255, (count, 37, 37)), torch.rand(count, 5)[:, 1]]
+    arrays = ppo.flatten(task, [x.numpy() for x in parts], as_bytes=True)
+    assert_same(ppo.flatten(task, parts, as_bytes=True), torch.from_numpy(arrays))
