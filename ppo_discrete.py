@@ -55,7 +55,7 @@ class Args:
     update_epochs: Count | None = None  # passes over a batch. Default: 4
     num_minibatches: Count | None = None  # gradient steps per pass. Default: one per 1024 samples
     hidden_sizes: Counts | None = None  # widths of the networks' hidden layers. Default: 64 64
-    gamma: Fraction | None = None  # γ: rewards count for about 1 / (1 − γ) steps. Default: 0.997
+    gamma: Fraction | None = None  # γ: rewards count for about 1 / (1 − γ) steps. Default: 0.995
     gae_lambda: Fraction | None = None  # λ: how far ahead an action gets credit. Default: 0.95
     ent_coef: Weight | None = None  # weight of a bonus for π's randomness. Default: 0.01
     learning_rate: Weight | None = None  # the optimiser's step size at the start. Default: 0.003
@@ -1044,7 +1044,7 @@ def default_table(args: Args, task: Task, family: str) -> list[tuple[object, dic
     return [
         (True, dict(num_envs=1024, batch=8192, minibatch=1024, update_epochs=4)),
         (True, dict(hidden_sizes=(64, 64), learning_rate=3e-3, adaptive_kl=0.02)),
-        (True, dict(gamma=0.997, gae_lambda=0.95, ent_coef=0.01, level_values=False)),
+        (True, dict(gamma=0.995, gae_lambda=0.95, ent_coef=0.01, level_values=False)),
         # One-hot states do not generalise, so explore more.
         (all(hot or "action_mask" in keys for keys, hot in task.fields), dict(ent_coef=0.03)),
         # Images make each step costly, so use fewer environments and epochs.

@@ -90,7 +90,7 @@ def test_a_new_run_starts_from_anothers_weights(ppo, small):
     args = small(ppo, init_from="old", run_dir="new", total_timesteps=128, learning_rate=0)
     summary = ppo.train(args)
     new = checkpoint("new")
-    assert summary["global_step"] == 128 and new["args"]["gamma"] == 0.997
+    assert summary["global_step"] == 128 and new["args"]["gamma"] == 0.995
     assert env.items() <= new["args"].items()
     assert new["optimizer"]["steps"] == old["optimizer"]["steps"] / 4
     assert_same(*(run["agent"]["networks.actor.0.weight"] for run in (old, new)))

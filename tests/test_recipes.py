@@ -152,4 +152,4 @@ def test_weights_and_biases():
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "PYTHONPATH": str(ROOT)}
     python("-c", recipe("Send the curves"), env=offline)
     (log,) = Path("wandb").glob("offline-run-*/*.wandb")
-    assert b"charts/SPS" in log.read_bytes() and b"0.997" in log.read_bytes()  # γ, as it was used
+    assert b"charts/SPS" in log.read_bytes() and b"0.995" in log.read_bytes()  # γ, as it was used

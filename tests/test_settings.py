@@ -66,7 +66,7 @@ D, C = ppo_discrete, ppo_continuous
 UNSET = {"num_envs": None, "num_steps": None, "num_minibatches": None, "update_epochs": None}
 PONG, CAR = {"env_id": "Pong-v5"}, {"env_id": "CarRacing-v3"}
 DEFAULTS = [
-    (D, UNSET, dict(num_envs=1024, num_steps=8, num_minibatches=8, update_epochs=4, gamma=0.997)),
+    (D, UNSET, dict(num_envs=1024, num_steps=8, num_minibatches=8, update_epochs=4, gamma=0.995)),
     (C, UNSET, dict(num_envs=1024, num_steps=16, num_minibatches=16, update_epochs=6, gamma=0.995)),
     (D, {}, dict(ent_coef=0.01, level_values=False, learning_rate=3e-3, adaptive_kl=0.02)),
     (C, {}, dict(ent_coef=0.06, level_values=True, learning_rate=1e-3, adaptive_kl=0.03)),
@@ -74,7 +74,7 @@ DEFAULTS = [
     (C, CAR, dict(gamma=0.99, update_epochs=2, level_values=False, fence_coef=0, ent_coef=0.005)),
     (D, PONG | {"optimizer": "adam"}, dict(update_epochs=4, adaptive_kl=0, learning_rate=5e-4)),
     (C, CAR | {"optimizer": "adam"}, dict(update_epochs=6, adaptive_kl=0)),
-    (D, PONG | dict(gamma=0.997, update_epochs=4, optimizer="adam", adaptive_kl=0.01), {}),
+    (D, PONG | dict(gamma=0.995, update_epochs=4, optimizer="adam", adaptive_kl=0.01), {}),
     (C, CAR | dict(level_values=True, hidden_sizes=[8]), {}),
     (D, {"learning_rate": 1e-3}, dict(adaptive_kl=0)),
     (D, {"env_id": "Taxi-v3"}, dict(ent_coef=0.03)),
@@ -134,10 +134,10 @@ def test_a_resume_derives_again_only_what_a_change_bears_on(ppo, small):
     sizes = {"num_envs": 64, "num_steps": None, "total_timesteps": 1e6, "update_epochs": 1}
     ppo.train(small(ppo, run_dir="derived", **sizes), None, lambda _: True)
     ppo.train(small(ppo, run_dir="given", **sizes | {"num_steps": 128}), None, lambda _: True)
-    later = edited(ppo, ("gamma=0.997", "gamma=0.5"))  # a release with another default
+    later = edited(ppo, ("gamma=0.995", "gamma=0.5"))  # a release with another default
     for folder, steps in [("derived", 64), ("given", 128)]:
         used = later.train(later.Args(resume=folder, num_envs=128), None, lambda _: True)["args"]
-        assert (used["num_steps"], used["gamma"]) == (steps, 0.997)
+        assert (used["num_steps"], used["gamma"]) == (steps, 0.995)
 
 
 @pytest.mark.parametrize(
