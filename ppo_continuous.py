@@ -1121,13 +1121,13 @@ def prepare(args: Args, make_envs: MakeEnvs) -> tuple[Settings, Checkpoint]:
     known = Task(**saved["task"]) if saved else None
     with seeded(0), open_envs(asked, make_envs, 1, 0, known) as envs:
         task = envs.task
+        if args.init_from and is_outdated(envs):
+            raise RunError(f"{source}'s actor saw other parts of the observation: drop --init-from")
     if envs.env is make_envs:
         asked.num_envs = count = len(envs.obs) * ranks()[1]
         if args.num_envs not in (None, count) or args.eval_every:
             fix = "drop num_envs and eval_every"
             raise RunError(f"the {count} environments are built, and busy until the end: {fix}")
-    if args.init_from and is_outdated(envs):
-        raise RunError(f"{source}'s actor saw other parts of the observation: drop --init-from")
 
     start = saved if goes_on else {"global_step": 0, "gain": 1.0, "agent": saved.get("agent", {})}
     used = settle(asked, task, family_of(asked, make_envs), start)

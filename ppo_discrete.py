@@ -1047,6 +1047,8 @@ def default_table(args: Args, task: Task, family: str) -> list[tuple[object, dic
         (True, dict(gamma=0.995, gae_lambda=0.95, ent_coef=0.01, level_values=False)),
         # One-hot states do not generalise, so explore more.
         (all(hot or "action_mask" in keys for keys, hot in task.fields), dict(ent_coef=0.03)),
+        # With very many environments a run has few iterations, unless its rollouts are short.
+        ((args.num_envs or 0) >= 8192 and not task.images, dict(num_steps=4, minibatch=2048)),
         # Images make each step costly, so use fewer environments and epochs.
         (task.images, dict(num_envs=64, batch=2048, minibatch=256, update_epochs=2)),
         (task.images, dict(hidden_sizes=(256,), learning_rate=5e-4, gamma=0.99)),
@@ -1113,13 +1115,13 @@ def prepare(args: Args, make_envs: MakeEnvs) -> tuple[Settings, Checkpoint]:
     known = Task(**saved["task"]) if saved else None
     with seeded(0), open_envs(asked, make_envs, 1, 0, known) as envs:
         task = envs.task
+        if args.init_from and is_outdated(envs):
+            raise RunError(f"{source}'s actor saw other parts of the observation: drop --init-from")
     if envs.env is make_envs:
         asked.num_envs = count = len(envs.obs) * ranks()[1]
         if args.num_envs not in (None, count) or args.eval_every:
             fix = "drop num_envs and eval_every"
             raise RunError(f"the {count} environments are built, and busy until the end: {fix}")
-    if args.init_from and is_outdated(envs):
-        raise RunError(f"{source}'s actor saw other parts of the observation: drop --init-from")
 
     start = saved if goes_on else {"global_step": 0, "gain": 1.0, "agent": saved.get("agent", {})}
     used = settle(asked, task, family_of(asked, make_envs), start)

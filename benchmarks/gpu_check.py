@@ -30,7 +30,7 @@ TINY = ["--total-timesteps=1", "--num-envs=2", "--no-compile", "--no-cuda", "--e
 LESSONS = {"CartPole-v1": (1e6, 475), "Pendulum-v1": (1.5e6, -200), "Pong-v5": (3e5, 0)}
 WORKS = [  # the defaults, and what --num-envs 8192 derives
     Work("CartPole-v1", 1024, 8, 8, 4, 30),
-    Work("CartPole-v1", 8192, 8, 32, 4, 10),
+    Work("CartPole-v1", 8192, 4, 16, 4, 12),
     Work("Pendulum-v1", 1024, 16, 16, 6, 12, (128, 64)),
     Work("HalfCheetah-v4", 1024, 16, 16, 6, 12, (128, 64)),
 ]

@@ -35,7 +35,7 @@ def halfway(small, reward, **changes):
     sizes = {"num_envs": 64, "total_timesteps": 64 * 8 * 80, "hidden_sizes": (8,), "gamma": 0}
     args = small(ppo, learning_rate=0.01, anneal_lr=False, run_dir="run", **sizes, **changes)
     ppo.train(args, toys(ppo, reward=reward), lambda x: x["global_step"] >= 64 * 8 * 40)
-    return ppo.load_agent("run").judge([1.0, 7.0])[0]
+    return ppo.load_agent("run").judge([1.0, 7.0], acting=True)[0]
 
 
 @pytest.mark.parametrize(("fence_coef", "low", "high"), [(1, 0.3, 0.4), (0, 0, 0.15)])

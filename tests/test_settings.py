@@ -143,7 +143,7 @@ def test_a_resume_derives_again_only_what_a_change_bears_on(ppo, small):
 @pytest.mark.parametrize(
     ("script", "num_envs", "budget", "steps", "minibatches"),
     [(C, 64, 6e4, 16, 16), (C, 8, 1e5, 128, 16), (D, 8, 1e5, 128, 8), (D, 8, 1, 64, 8)]
-    + [(D, 64, 1e6, 128, 8), (D, 8192, 4e6, 8, 32)],
+    + [(D, 64, 1e6, 128, 8), (D, 8192, 4e6, 4, 16), (C, 8192, 6e6, 8, 32)],
 )
 def test_few_environments_on_a_small_budget_get_smaller_batches_which_a_longer_run_keeps(
     small, script, num_envs, budget, steps, minibatches

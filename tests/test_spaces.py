@@ -114,22 +114,22 @@ def test_pixels_stay_bytes_in_the_rollout_and_the_vector_stays_exact(ppo, rollou
 
 @pytest.mark.parametrize("cuda", [False, pytest.param(True, marks=pytest.mark.cuda)])
 def test_an_image_and_a_vector_are_learnt_together_compiled(ppo, small, cuda):
-    """The right action is the image's bright half, or the other one if the vector says so."""
+    """One bit of the right action is the image's bright half, and the other is in the vector."""
 
     def pay(toy, actions):
-        return 1.0 * (actions == toy.bits[0] ^ toy.bits[1])
+        return 1.0 * (actions == 2 * toy.bits[0] + toy.bits[1])
 
     class Signs(Toy):
         def observe(self):
             self.bits = np.random.randint(2, size=(2, self.num_envs))
             halves = np.arange(36) // 18 == self.bits[0][:, None, None]
             camera = np.repeat(halves, 36, 1).astype(np.uint8)
-            return {"camera": camera, "flip": self.bits[1][:, None] * 1e-3}
+            return {"camera": camera, "bit": self.bits[1][:, None] * 1e-3}
 
     def make_envs(num_envs, seed):
-        envs = Signs(num_envs, spaces.Discrete(2), lengths=(1,), terminates=True, reward=pay)
+        envs = Signs(num_envs, spaces.Discrete(4), lengths=(1,), terminates=True, reward=pay)
         camera = spaces.Box(0, 1, (36, 36), np.uint8)
-        envs.single_observation_space = spaces.Dict(camera=camera, flip=spaces.Box(0, 1, (1,)))
+        envs.single_observation_space = spaces.Dict(camera=camera, bit=spaces.Box(0, 1, (1,)))
         return envs
 
     rest = {"compile": True, "optimizer": "adam", "learning_rate": 1e-3, "hidden_sizes": (32,)}
