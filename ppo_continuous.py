@@ -65,9 +65,9 @@ class Args:
     adaptive_kl: Weight | None = None  # adapt the learning rate to this KL; 0 is off. Default: 0.03
     level_values: Switch = None  # add a constant to V if it was too low on average. Default: on
     fence_coef: Weight | None = None  # weight of a penalty on π straying out of range. Default: 1
+    optimizer: Literal["adam", "muon"] | None = None  # turns a gradient into a step. Default: muon
     # >>>
     algorithm: Literal["actor_critic", "importance_sampling", "ppo"] = "ppo"  # what π maximises
-    optimizer: Literal["adam", "muon"] = "muon"  # the rule that turns a gradient into a step
     target_kl: Positive | None = None  # end an update once an epoch's KL exceeds this. None: never
     clip_vloss: bool = False  # also clip V's change, at ε standard deviations of its targets
 
@@ -1050,6 +1050,7 @@ def default_table(args: Args, task: Task, family: str) -> list[tuple[object, dic
         (True, dict(num_envs=1024, batch=16384, minibatch=1024, update_epochs=6)),
         (True, dict(hidden_sizes=(128, 64), learning_rate=1e-3, adaptive_kl=0.03)),
         (True, dict(gamma=0.995, gae_lambda=0.95, level_values=True, fence_coef=1.0)),
+        (True, dict(optimizer="muon")),
         # Entropy sums over an action's parts, so dividing makes the bonus alike in every task.
         (True, dict(ent_coef=0.06 / actions.outputs)),
         (not actions.bounded.all(), dict(fence_coef=0.0)),  # then any mean and σ may be needed
@@ -1061,7 +1062,8 @@ def default_table(args: Args, task: Task, family: str) -> list[tuple[object, dic
         (task.images, dict(hidden_sizes=(256,), learning_rate=5e-4, adaptive_kl=0.02)),
         (len(task.fields) == len(task.images) == 1, dict(hidden_sizes=())),  # a lone image
         (task.images, dict(gamma=0.99, ent_coef=0.005, level_values=False, fence_coef=0.0)),
-        (task.images and args.optimizer == "adam", dict(update_epochs=6, adaptive_kl=0.0)),
+        # From pixels, Adam learns to drive CarRacing in a budget in which Muon does not begin to.
+        (task.images and args.optimizer != "muon", dict(optimizer="adam", update_epochs=3)),
         (family in ("locomotion", "mjlab", "myosuite", "playground"), dict(num_envs=16)),
         (args.learning_rate is not None, dict(adaptive_kl=0.0)),  # a given rate is used as given
         (args.algorithm == "actor_critic", dict(update_epochs=1, gae_lambda=0.0)),

@@ -64,9 +64,9 @@ class Args:
 
     adaptive_kl: Weight | None = None  # adapt the learning rate to this KL; 0 is off. Default: 0.02
     level_values: Switch = None  # add a constant to V if it was too low on average. Default: off
+    optimizer: Literal["adam", "muon"] = "muon"  # the rule that turns a gradient into a step
     # >>>
     algorithm: Literal["actor_critic", "importance_sampling", "ppo"] = "ppo"  # what π maximises
-    optimizer: Literal["adam", "muon"] = "muon"  # the rule that turns a gradient into a step
     target_kl: Positive | None = None  # end an update once an epoch's KL exceeds this. None: never
     clip_vloss: bool = False  # also clip V's change, at ε standard deviations of its targets
 
