@@ -132,8 +132,8 @@ def test_an_image_and_a_vector_are_learnt_together_compiled(ppo, small, cuda):
         envs.single_observation_space = spaces.Dict(camera=camera, bit=spaces.Box(0, 1, (1,)))
         return envs
 
-    rest = {"compile": True, "optimizer": "adam", "learning_rate": 1e-3, "hidden_sizes": (32,)}
-    args = small(ppo, total_timesteps=4096, eval_episodes=64, eval_every=1e9, cuda=cuda, **rest)
+    rest = {"compile": True, "optimizer": "adam", "learning_rate": 5e-4}
+    args = small(ppo, total_timesteps=6144, eval_episodes=64, eval_every=1e9, cuda=cuda, **rest)
     assert ppo.train(args, make_envs)["eval_return_mean"] > 0.95
 
 
