@@ -92,3 +92,11 @@ def test_the_command_learns_compiled_and_its_run_is_scored_again():
 def test_bad_input_is_refused(play, changes, message):
     with pytest.raises(ValueError, match=message):
         play(**changes)
+
+
+@pytest.mark.parametrize(("num_envs", "steps"), [(64, 256), (8192, 16)])
+def test_a_rollout_has_at_least_16_steps(num_envs, steps):
+    ppo = edited(ppo_discrete)
+    example["add_memory"](ppo, example["Options"]())
+    used, _ = ppo.prepare(ppo.Args(num_envs=num_envs, compile=False), None)
+    assert used.num_steps == steps

@@ -128,8 +128,13 @@ def add_memory(ppo: Any, options: Options) -> None:
         shares = torch.randperm(envs, device=rollout.obs.device).chunk(count)
         return [(starts + share).flatten() for share in shares]
 
-    table = ppo.default_table  # a gradient reaches back one rollout, so make that 16 steps or more
-    ppo.default_table = lambda *task: [*table(*task), (True, dict(batch=16384))]
+    def default_table(args: Any, *task: Any) -> list[Any]:
+        """A gradient reaches back one rollout, so make that 16 steps or more."""
+        many = (args.num_envs or 0) > 1024
+        return [*table(args, *task), (True, dict(batch=16384)), (many, dict(num_steps=16))]
+
+    table = ppo.default_table
+    ppo.default_table = default_table
     ppo.ActorCritic = Recurrent
     ppo.Actions = Actions
     ppo.Envs = Envs
