@@ -553,7 +553,7 @@ class Optimizer(nn.Module):
 
     def __init__(self, networks: nn.Module, muon: bool) -> None:
         super().__init__()
-        self.weights = [weight for weight in networks.parameters() if weight.requires_grad]
+        self.weights: list[Tensor] = [x for x in networks.parameters() if x.requires_grad]
         self.bf16 = False  # whether a CPU orthogonalises large matrices in bfloat16
         # A small product costs more to start than to compute, most of all on a GPU. So matrices of
         # about the same size share a batch.
