@@ -1282,8 +1282,6 @@ CPU_OPTIONS: dict[str, Any] = {
     "fallback_random": True,  # generated code would draw its noise one number at a time
     "cpp.vec_isa_ok": True,  # trust the CPU's flags: probing them slows every start
     "cpp.enable_floating_point_contract_flag": "fast",  # multiply and add in one instruction
-    # The actor's and the critic's layers of one shape become one batched product.
-    "post_grad_fusion_options": {"batch_linear_post_grad": {"min_fuse_set_size": 2}},
 }
 
 
@@ -1302,7 +1300,10 @@ def accelerator(args: Settings, device: torch.device, images: bool, cleanup: Exi
     # On a GPU, do not choose a sum's order by timing it, or a seed would not repeat. And only a
     # convolution's sums are so long that they are worth a second kernel.
     on_gpu = {"deterministic": True, "split_reductions": images}
-    wanted = on_gpu if device.type == "cuda" else CPU_OPTIONS
+    # On a CPU, the actor's and the critic's layers share a product, unless minibatches are large.
+    small = args.num_envs * args.num_steps <= 2048 * args.num_minibatches
+    paired = {"post_grad_fusion_options": {"batch_linear_post_grad": {"min_fuse_set_size": 2}}}
+    wanted = on_gpu if device.type == "cuda" else CPU_OPTIONS | (paired if small else {})
     options = {name: x for name, x in wanted.items() if name in torch._inductor.list_options()}
 
     @cache
