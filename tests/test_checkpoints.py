@@ -274,8 +274,10 @@ def test_train_leaves_the_process_as_it_found_it(ppo, small):
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
         settings = torch.get_num_threads(), torch.backends.cudnn.deterministic
         draws = torch.get_rng_state().tolist(), random.getstate(), repr(np.random.get_state())
-        threads = [x for x in threading.enumerate() if not isinstance(x, threading.Timer)]
-        return handlers, settings, draws, threads  # a cancelled timer takes a moment to end
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer):
+                thread.join(1)  # a cancelled one takes a moment to end
+        return handlers, settings, draws, threading.active_count()
 
     ppo.train(small(ppo))  # tqdm starts one thread, once
     torch.set_num_threads(3)

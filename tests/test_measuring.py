@@ -137,6 +137,7 @@ TINY_FRAMES = {"img_height": 8, "img_width": 8, "stack_num": 1}  # so that no co
 def test_atari_learns_from_lives_and_logs_whole_games(ppo, rollouts):
     task = {"env_id": "SpaceInvaders-v5", "env_kwargs": TINY_FRAMES}
     (rollout,) = rollouts(ppo, num_envs=1, num_steps=1100, **task)
+    assert rollout.obs.dtype == torch.float32  # frames this small are a vector, not an image
     assert rollout.reward.max() == 1
     (length,) = curve("run", "charts/episodic_length")
     (score,) = curve("run", "charts/episodic_return")
