@@ -321,15 +321,15 @@ class ActorCritic(nn.Module):
         self.critic = mlp(*critic_sizes)
         # A small gain starts π the same in every state. V starts at 0, so that until the first
         # reward no action seems to beat it, and π does not drift on the noise of a random V.
-        self.actor_head = layer(nn.Linear(actor_sizes[-1], actions.outputs), gain=0.01)
+        self.actor_head = layer(Linear(actor_sizes[-1], actions.outputs), gain=0.01)
         # With images V starts random: a zero head would pass no gradient to the shared encoder.
-        self.critic_head = layer(nn.Linear(critic_sizes[-1], 1), gain=1 if encoders else 0)
+        self.critic_head = layer(Linear(critic_sizes[-1], 1), gain=1 if encoders else 0)
         self.value_norm = Normaliser(1)  # so that rewards of any size are learnt alike
 
     def forward(self, obs: Tensor) -> tuple[Policy, Tensor]:
         actor, critic = self.features(obs)
-        policy = self.actions(apply_head(self.actor_head, actor), self.vector(obs))
-        return policy, apply_head(self.critic_head, critic).squeeze(1)
+        policy = self.actions(self.actor_head(actor), self.vector(obs))
+        return policy, self.critic_head(critic).squeeze(1)
 
     def features(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs of the actor's last hidden layer, and of the critic's."""
@@ -351,7 +351,7 @@ class ActorCritic(nn.Module):
 def mlp(*sizes: int) -> nn.Sequential:
     layers = nn.Sequential()
     for inputs, outputs in pairwise(sizes):
-        layers.extend([layer(nn.Linear(inputs, outputs)), ACTIVATION()])
+        layers.extend([layer(Linear(inputs, outputs)), ACTIVATION()])
     return layers
 
 
@@ -362,16 +362,25 @@ def layer(module: Any, gain: float = math.sqrt(2)) -> Any:
     return module
 
 
-def apply_head(head: nn.Linear, x: Tensor) -> Tensor:
-    """head(x). Up to four outputs compile to faster code as sums than as a matrix product."""
-    return head(x) if head.out_features > 4 else (x[:, None] * head.weight).sum(2) + head.bias
+class Linear(nn.Linear):
+    """nn.Linear, made faster for the very few inputs or outputs that small tasks have."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.out_features <= 4 and torch.compiler.is_compiling():  # sums beat a matrix product
+            return (x[..., None, :] * self.weight).sum(-1) + self.bias
+        # The same numbers, stored column by column, get their gradient from a faster product.
+        weight = self.weight.T.contiguous().T if self.in_features <= 32 else self.weight
+        return nn.functional.linear(x, weight, self.bias)
 
 
 # <<< Only in this script: the policy.
 class ELU(nn.Module):
-    """x above 0, and eˣ − 1 below. Faster than nn.ELU, whose gradient computes eˣ again."""
+    """x above 0, and eˣ − 1 below."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return nn.functional.elu(x)
+        # Compiled, this form is faster, since its gradient does not compute eˣ again.
         return x.where(x > 0, x.clamp(max=0).exp() - 1)
 
 
@@ -1308,10 +1317,7 @@ def accelerator(args: Settings, device: torch.device, images: bool, cleanup: Exi
     # On a GPU, do not choose a sum's order by timing it, or a seed would not repeat. And only a
     # convolution's sums are so long that they are worth a second kernel.
     on_gpu = {"deterministic": True, "split_reductions": images}
-    # On a CPU, the actor's and the critic's layers share a product, unless minibatches are large.
-    small = args.num_envs * args.num_steps <= 2048 * args.num_minibatches
-    paired = {"post_grad_fusion_options": {"batch_linear_post_grad": {"min_fuse_set_size": 2}}}
-    wanted = on_gpu if device.type == "cuda" else CPU_OPTIONS | (paired if small else {})
+    wanted = on_gpu if device.type == "cuda" else CPU_OPTIONS
     options = {name: x for name, x in wanted.items() if name in torch._inductor.list_options()}
 
     @cache
