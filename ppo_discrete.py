@@ -43,7 +43,6 @@ class Args:
     # Each field is a flag, such as --clip-coef. A type such as Weight is a number with a range.
     total_timesteps: Positive = 5e6  # environment steps, rounded up to whole batches
     clip_coef: Weight = 0.2  # ε: stop pushing an action once its ratio is beyond 1 ± ε
-    vf_coef: Weight = 0.5  # weight of the critic's loss
     norm_adv: bool = True  # standardise each batch's advantages, to mean 0 and deviation 1
     max_grad_norm: Positive = 1.0  # longer gradients are shortened to this
     anneal_lr: bool = True  # lower the learning rate linearly to 0
@@ -57,6 +56,7 @@ class Args:
     hidden_sizes: Counts | None = None  # widths of the networks' hidden layers. Default: 64 64
     gamma: Fraction | None = None  # γ: rewards count for about 1 / (1 − γ) steps. Default: 0.995
     gae_lambda: Fraction | None = None  # λ: how far ahead an action gets credit. Default: 0.95
+    vf_coef: Weight | None = None  # weight of the critic's loss. Default: 0.5
     ent_coef: Weight | None = None  # weight of a bonus for π's randomness. Default: 0.01
     learning_rate: Weight | None = None  # the optimiser's step size at the start. Default: 0.003
 
@@ -557,6 +557,7 @@ class Optimizer(nn.Module):
         super().__init__()
         self.weights: list[Tensor] = [x for x in networks.parameters() if x.requires_grad]
         self.bf16 = False  # whether a CPU orthogonalises large matrices in bfloat16
+        self.blocks = True  # whether matrices of over a million weights are cut into blocks of rows
         # A small product costs more to start than to compute, most of all on a GPU. So matrices of
         # about the same size share a batch.
         grain = 256 if self.weights[0].is_cuda else 8
@@ -583,13 +584,19 @@ class Optimizer(nn.Module):
         # Muon uses Nesterov's momentum: the running mean, moved once more toward this gradient.
         momentum = gradient.lerp(self.mean, 0.9).split(self.sizes)
         for batch in self.batches.values():
-            matrices = [momentum[i].view(len(self.weights[i]), -1) for i in batch]
+            blocks = [self.cut(momentum[i].view(len(self.weights[i]), -1)) for i in batch]
             # A few directions dominate a matrix's gradient. Muon steps equally far in all,
             # and this factor gives its step the usual size of Adam's (arXiv:2502.16982).
-            for i, x in zip(batch, orthogonalise(matrices, self.bf16), strict=True):
-                changes[i] = 0.2 * max(x.shape) ** 0.5 * x
+            even = orthogonalise([x for matrix in blocks for x in matrix], self.bf16)
+            scaled = iter([0.2 * max(x.shape) ** 0.5 * x for x in even])
+            for i, matrix in zip(batch, blocks, strict=True):
+                changes[i] = torch.cat([next(scaled) for _ in matrix])
         pairs = zip(self.weights, changes, strict=True)
         torch._foreach_sub_(self.weights, [self.learning_rate * x.reshape_as(w) for w, x in pairs])
+
+    def cut(self, matrix: Tensor) -> Sequence[Tensor]:
+        """Whole, an image encoder's largest matrix would take half of each gradient step's time."""
+        return matrix.split(128) if self.blocks and matrix.numel() > 2**20 else [matrix]
 
 
 def orthogonalise(matrices: Sequence[Tensor], bf16: bool = False) -> list[Tensor]:
@@ -926,6 +933,7 @@ class Run:
         networks = agent.networks
         optimizer = Optimizer(networks, muon=args.optimizer == "muon")
         optimizer.load_state_dict(self.latest.get("optimizer", optimizer.state_dict()))
+        optimizer.blocks = "blocks" in self.latest  # a resumed run keeps the Muon that it had
         seed = cleanup.enter_context(seeded(args.seed, TRAINING, ranks()[0], self.step))
         networks.bf16 = optimizer.bf16 = set_precision(args, cleanup)
         sizes = f"{args.num_envs} environments × {args.num_steps} steps on {self.device}"
@@ -1050,7 +1058,7 @@ def default_table(args: Args, task: Task, family: str) -> list[tuple[object, dic
     return [
         (True, dict(num_envs=1024, batch=8192, minibatch=1024, update_epochs=4)),
         (True, dict(hidden_sizes=(64, 64), learning_rate=3e-3, adaptive_kl=0.02)),
-        (True, dict(gamma=0.995, gae_lambda=0.95, ent_coef=0.01, level_values=False)),
+        (True, dict(gamma=0.995, gae_lambda=0.95, vf_coef=0.5, ent_coef=0.01, level_values=False)),
         # One-hot states do not generalise, so explore more.
         (all(hot or "action_mask" in keys for keys, hot in task.fields), dict(ent_coef=0.03)),
         # With very many environments a run has few iterations, unless its rollouts are short.
@@ -1059,6 +1067,8 @@ def default_table(args: Args, task: Task, family: str) -> list[tuple[object, dic
         (task.images, dict(num_envs=64, batch=2048, minibatch=256, update_epochs=2)),
         (task.images, dict(hidden_sizes=(256,), learning_rate=5e-4, gamma=0.99)),
         (len(task.fields) == len(task.images) == 1, dict(hidden_sizes=())),  # a lone image
+        # The critic's signal is steadier than the actor's, so it leads their shared encoder.
+        (task.images and args.optimizer == "muon", dict(vf_coef=4.0, gae_lambda=0.8)),
         (task.images and args.optimizer == "adam", dict(update_epochs=4, adaptive_kl=0.0)),
         # In these families of envpool, 1024 environments would take over 2 GB.
         (family == "craftax" and not task.images, dict(num_envs=512)),
@@ -1129,7 +1139,8 @@ def prepare(args: Args, make_envs: MakeEnvs) -> tuple[Settings, Checkpoint]:
             fix = "drop num_envs and eval_every"
             raise RunError(f"the {count} environments are built, and busy until the end: {fix}")
 
-    start = saved if goes_on else {"global_step": 0, "gain": 1.0, "agent": saved.get("agent", {})}
+    new = {"global_step": 0, "gain": 1.0, "blocks": True, "agent": saved.get("agent", {})}
+    start = saved if goes_on else new
     used = settle(asked, task, family_of(asked, make_envs), start)
     if not args.evaluate:
         check_sizes(used, task, own_envs=bool(make_envs))

@@ -4,7 +4,7 @@ import torch
 from toys import Toy, action_space_for
 
 SETTINGS = dict(num_envs=16, num_steps=8, num_minibatches=2, update_epochs=4, learning_rate=1e-3)
-SETTINGS |= dict(gamma=0.9, gae_lambda=0.95, ent_coef=0.01)
+SETTINGS |= dict(gamma=0.9, gae_lambda=0.95, vf_coef=0.5, ent_coef=0.01)
 
 
 def eager(function):

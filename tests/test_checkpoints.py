@@ -44,6 +44,26 @@ def test_a_checkpoint_of_each_format_opens_and_resumes(ppo, version, optimizer):
     assert all(checkpoint("run")["args"][name] == before["args"][name] for name in same)
 
 
+def test_only_new_runs_cut_muons_matrices_into_blocks(ppo, small, monkeypatch):
+    def note(optimizer, matrix):
+        seen.append(optimizer.blocks)
+        return [matrix]
+
+    def cuts(args):
+        seen.clear()
+        ppo.train(args)
+        return set(seen)
+
+    seen = []
+    monkeypatch.setattr(ppo.Optimizer, "cut", note)
+    shutil.copytree(ROOT / "tests" / "fixtures" / "ppo_discrete_format_2", "old")
+    for folder, blocks in [("old", False), ("old", False), ("new", True)]:
+        if folder == "new":
+            assert cuts(small(ppo, init_from="old", hidden_sizes=None, run_dir="new")) == {True}
+        more = checkpoint(folder)["global_step"] + 1
+        assert cuts(ppo.Args(resume=folder, total_timesteps=more)) == {blocks}
+
+
 def as_format_2(folder, **args):
     """For a run that had one image or a vector."""
     saved = checkpoint(folder)

@@ -166,6 +166,30 @@ def test_muon_moves_each_matrix_as_torchs_does_and_a_convolution_as_its_filters(
         assert (mine.flatten(1) - other).norm() < 0.05 * other.norm()  # torch's is in bfloat16
 
 
+@torch.no_grad()
+@pytest.mark.parametrize(("blocks", "rows"), [(True, 128), (False, 300)])
+def test_muon_moves_a_very_large_matrix_as_blocks_of_rows(ppo, blocks, rows):
+    gradient = torch.randn(300, 3500)
+    optimizer = ppo.Optimizer(torch.nn.ParameterList([torch.zeros_like(gradient)]), muon=True)
+    optimizer.blocks = blocks
+    optimizer.learning_rate.fill_(1)
+    optimizer.step(gradient.flatten())
+    right = torch.cat([ppo.orthogonalise([x])[0] for x in gradient.split(rows)])
+    torch.testing.assert_close(optimizer.weights[0], -0.2 * 3500**0.5 * right, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("compiling", [False, True])
+@pytest.mark.parametrize("sizes", [(3, 64), (64, 64), (64, 2), (3, 1)])
+def test_each_form_of_a_layer_is_torchs_linear(ppo, monkeypatch, sizes, compiling):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)
+    ours = ppo.Linear(*sizes)
+    x = torch.randn(5, 7, sizes[0])
+    outputs = [ours(x), torch.nn.Linear.forward(ours, x)]
+    torch.testing.assert_close(*outputs)
+    gradients = [torch.autograd.grad(y.square().mean(), ours.parameters()) for y in outputs]
+    torch.testing.assert_close(*gradients)
+
+
 def test_products_stay_float32_without_bf16(ppo, small):
     x, y = torch.randn(2, 256, 256)
     errors = []
