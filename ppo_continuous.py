@@ -111,20 +111,22 @@ def ppo(
     # The rollout holds one batch of play. It is allocated once, on the networks' device.
     rollout, groups = allocate(networks, pools, args.num_steps)  # a group wraps a pool
     args = TensorArgs(args, rollout.obs.device)  # lets a coefficient change without recompiling
+    can_lose = rollout.valid.new_full((), step > 0)  # for `pause_if_flawless`, which is beyond PPO
     while step < args.total_timesteps:
         args.progress = step / args.total_timesteps  # from 0 to 1, for schedules in the loss
         learning_rate = annealed(args.learning_rate, step, args) * rate_factor
         optimizer.learning_rate.fill_(learning_rate)
 
         collect(networks, groups, rollout, fast)  # 1. play π, which from here on is π_old
+        learns = fast(pause_if_flawless)(optimizer, rollout, can_lose) if args.adaptive_kl else True
         if args.level_values:  # an option beyond PPO: raise V everywhere if it was too low
             fast(level_values)(networks, rollout, args)
         fast(estimate_advantages)(rollout, args)  # 2. judge each action
         fast(update_value_normaliser)(networks, rollout)  # V's network works in standardised units
         losses, ratio = update(networks, optimizer, rollout, args, fast)  # 3. move π, but not far
-        fast(update_obs_normaliser)(networks, rollout)  # the networks see standardised inputs
+        fast(update_obs_normaliser)(networks, rollout, learns)  # inputs are standardised too
 
-        scalars = as_scalars(losses, fast(rollout_stats)(rollout), learning_rate)
+        scalars = as_scalars(losses, fast(rollout_stats)(rollout), optimizer.learning_rate)
         # Raise the learning rate if π moved too little, and lower it if π moved too much.
         rate_factor = adapt_to_kl(rate_factor, scalars, step, args)
         step += args.num_envs * args.num_steps
@@ -386,7 +388,6 @@ class ELU(nn.Module):
 
 ACTIVATION = ELU
 HIGHEST_RATE = 0.003  # `adapt_to_kl` stops here: at higher rates one update can wreck a solved task
-SOLVED_LOSS = 0.0  # turns off the slow-down for solved tasks in `adapt_to_kl`
 
 
 class Actions(nn.Module):
@@ -534,11 +535,11 @@ def rollout_stats(rollout: Rollout) -> dict[str, Tensor]:
     return {"charts/reward_per_step": mean[0], "losses/explained_variance": explained}
 
 
-def as_scalars(losses: dict[str, Tensor], more: dict[str, Tensor], rate: float) -> dict[str, float]:
+def as_scalars(losses: dict[str, Tensor], more: dict[str, Tensor], lr: Tensor) -> dict[str, float]:
     """Plain numbers by their tags in TensorBoard, with one read from the device."""
     tensors = more | {f"losses/{name}": x for name, x in losses.items()}
-    numbers = torch.stack([*tensors.values()]).tolist()
-    return dict(zip(tensors, numbers, strict=True)) | {"charts/learning_rate": rate}
+    tensors["charts/learning_rate"] = lr
+    return dict(zip(tensors, torch.stack([*tensors.values()]).tolist(), strict=True))
 
 
 class Iteration(NamedTuple):
@@ -629,13 +630,9 @@ def annealed(value: float, step: int, args: Settings) -> float:
 
 def adapt_to_kl(factor: float, scalars: dict[str, float], step: int, args: Settings) -> float:
     """The next factor on the learning rate: larger while π moves by less KL than is wanted."""
-    if not (args.adaptive_kl and args.learning_rate):
+    if not (args.adaptive_kl and scalars["charts/learning_rate"]):
         return factor
     wanted = annealed(args.adaptive_kl, step, args)
-    # Once V foresees nearly every return, the advantages are little but V's own errors, blown up by
-    # standardising. Following them at full speed would make π drift away from a solved task.
-    if scalars["losses/value_loss"] < SOLVED_LOSS:
-        wanted *= scalars["losses/value_loss"] / SOLVED_LOSS
     # KL grows as the rate squared, so a square root would reach the goal at once. But KL is noisy,
     # so take the fourth root. The factor grows at most 1.5× a call, and stays within 0.01 to 10.
     change = min((wanted / max(scalars["losses/approx_kl"], 1e-12)) ** 0.25, 1.5)
@@ -643,12 +640,27 @@ def adapt_to_kl(factor: float, scalars: dict[str, float], step: int, args: Setti
     return min(max(factor * change, 0.01), ceiling)
 
 
+def pause_if_flawless(optimizer: Optimizer, rollout: Rollout, can_lose: Tensor) -> Tensor:
+    """Set the rate to 0 if all steps paid one reward above 0, and none lost. Returns False if so.
+
+    Such a batch shows no action to be better than another. Its advantages are only V's errors, and
+    following them would make π drift away from a solved task, such as balancing a pole.
+    """
+    columns = torch.stack([rollout.reward, rollout.terminated.float()], 2)
+    mean, std = mean_and_std(moments(columns, rollout.valid))
+    lost = mean[1] > 0
+    can_lose.logical_or_(lost)  # until a first loss, there is no solution to keep
+    learns = ~can_lose | lost | (std[0] > 1e-5 * mean[0])
+    optimizer.learning_rate.mul_(learns)
+    return learns
+
+
 # ---- Normalisers ---------------------------------------------------------------------------------
 
 
-def update_obs_normaliser(networks: ActorCritic, rollout: Rollout) -> None:
-    """Call this after `update`: rescaling inputs before it would move the ratios from 1."""
-    networks.obs_norm.update(networks.vector(rollout.obs), rollout.valid)
+def update_obs_normaliser(networks: ActorCritic, rollout: Rollout, learns: Tensor | bool) -> None:
+    """Rescaling inputs changes π. So it waits until after `update`, and pauses when that does."""
+    networks.obs_norm.update(networks.vector(rollout.obs), rollout.valid & learns)
 
 
 def update_value_normaliser(networks: ActorCritic, rollout: Rollout) -> None:

@@ -26,7 +26,7 @@ def one_update(ppo, rank=0, world=1):
     run.advantages()
     ppo.update_value_normaliser(run.networks, run.rollout)
     metrics = run.update() | ppo.rollout_stats(run.rollout)
-    ppo.update_obs_normaliser(run.networks, run.rollout)
+    ppo.update_obs_normaliser(run.networks, run.rollout, True)
     run.args.target_kl = 1e-9
     run.update()
     state = run.networks.state_dict() | metrics | {"steps": run.optimizer.steps}

@@ -25,11 +25,12 @@ def test_the_steps_stay_on_their_device_and_read_nothing_back(ppo, image, monkey
     run.args = ppo.TensorArgs(run.args, torch.device("meta"))
     run.args.progress = 0.5
     outputs = [ppo.act(networks, rollout.flat(), torch.arange(16, device="meta"), rollout.obs[0])]
+    learns = ppo.pause_if_flawless(run.optimizer, rollout, rollout.valid.new_zeros(()))
     ppo.level_values(networks, rollout, run.args)
     run.advantages()
     ppo.update_value_normaliser(networks, rollout)
     outputs += [*run.update().values(), *ppo.rollout_stats(rollout).values()]
-    ppo.update_obs_normaliser(networks, rollout)
+    ppo.update_obs_normaliser(networks, rollout, learns)
     assert all(x.is_meta for x in [*outputs, *rollout, *networks.state_dict().values()])
     run.args.target_kl = 0.01  # the one read that there is, which shows that a read is noticed
     with pytest.raises(RuntimeError, match="meta"):

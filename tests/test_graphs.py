@@ -15,8 +15,9 @@ MOVES_MID_RUN = LOOP, LOOP + "        optimizer.mean = optimizer.mean / 2\n"
 def with_and_without(ppo, small, monkeypatch, *edits, fuse=False, **changes):
     replay.install(monkeypatch, fuse)
     copy = edited(ppo, ON_A_CPU, *edits)
-    for name, compile in [("graphed", True), ("plain", False)]:
-        copy.train(small(copy, compile=compile, run_dir=name, **SIZES | changes))
+    copy.train(small(copy, compile=True, run_dir="graphed", **SIZES | changes))
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)  # for the layers' same forms
+    copy.train(small(copy, compile=False, run_dir="plain", **SIZES | changes))
     assert replay.Graph.replays > 50
     return [(checkpoint(x)["agent"], curve(x, "losses/value_loss")) for x in ["graphed", "plain"]]
 

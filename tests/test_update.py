@@ -206,9 +206,32 @@ def test_the_same_seed_gives_the_same_weights_with_or_without_evaluation(ppo, sm
     assert not torch.equal(a["networks.actor_head.weight"], c["networks.actor_head.weight"])
 
 
-def test_the_rate_falls_once_the_critic_foresees_nearly_everything(ppo):
-    """On a solved CartPole the value loss is about 1e-5, and full steps would unsolve it."""
-    args = ppo.Args(adaptive_kl=0.02, learning_rate=1e-3)
-    losses = [{"losses/approx_kl": 0.02, "losses/value_loss": x} for x in [0.5, 1e-3, 1e-5, 0]]
-    factors = [ppo.adapt_to_kl(1, scalars, 0, args) for scalars in losses]
-    assert factors == pytest.approx([1, 1, 0.01**0.25, 0.01])
+@pytest.mark.parametrize(
+    ("toy", "given", "pauses"),
+    [
+        ({}, {}, True),
+        ({}, {"learning_rate": 1e-3}, False),
+        ({"lengths": (1000,)}, {}, False),
+        ({"reward": lambda toy, _: 0.0}, {}, False),
+        ({"reward": lambda toy, _: -1.0}, {}, False),
+        ({"reward": lambda toy, _: 1 + toy.t % 2 / 100}, {}, False),
+    ],
+    ids=["flawless", "a given rate", "never lost", "no reward", "a penalty", "rewards differ"],
+)
+def test_nothing_moves_the_policy_while_it_plays_flawlessly(ppo, small, toy, given, pauses):
+    """Episodes are lost in the first and the fifth batch, and between them none ends."""
+
+    def run(batches):
+        args = small(ppo, total_timesteps=128 * batches, anneal_lr=False, **given)
+        saved = checkpoint(ppo.train(args, make_envs)["args"]["run_dir"])["agent"]
+        return [x for name, x in saved.items() if "actor" in name or "obs_norm" in name]
+
+    def lengthen(toy, actions):
+        toy.lengths = toy.lengths + 24 * ((toy.t == 0) & (toy.lengths == 4))
+        return reward(toy, actions)
+
+    reward = toy.get("reward", lambda toy, _: 1.0)
+    make_envs = toys(ppo, terminates=True, lengths=toy.get("lengths", (4,)), reward=lengthen)
+    first, third, fifth = run(1), run(3), run(5)
+    assert all(map(torch.equal, first, third)) == pauses
+    assert not any(map(torch.equal, third, fifth))
