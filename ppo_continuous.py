@@ -111,13 +111,14 @@ def ppo(
     # The rollout holds one batch of play. It is allocated once, on the networks' device.
     rollout, groups = allocate(networks, pools, args.num_steps)  # a group wraps a pool
     args = TensorArgs(args, rollout.obs.device)  # lets a coefficient change without recompiling
-    can_lose = rollout.valid.new_full((), step > 0)  # for `pause_if_flawless`, which is beyond PPO
+    can_lose = rollout.valid.new_full((), step > 0)  # has an episode been lost? Assumed on a resume
     while step < args.total_timesteps:
         args.progress = step / args.total_timesteps  # from 0 to 1, for schedules in the loss
         learning_rate = annealed(args.learning_rate, step, args) * rate_factor
         optimizer.learning_rate.fill_(learning_rate)
 
         collect(networks, groups, rollout, fast)  # 1. play π, which from here on is π_old
+        # Beyond PPO: if nothing in this batch could have gone better, set the rate to 0.
         learns = fast(pause_if_flawless)(optimizer, rollout, can_lose) if args.adaptive_kl else True
         if args.level_values:  # an option beyond PPO: raise V everywhere if it was too low
             fast(level_values)(networks, rollout, args)
@@ -368,7 +369,7 @@ class Linear(nn.Linear):
     """nn.Linear, made faster for the very few inputs or outputs that small tasks have."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.out_features <= 4 and torch.compiler.is_compiling():  # sums beat a matrix product
+        if self.out_features <= 4 and torch.compiler.is_dynamo_compiling():  # sums beat a product
             return (x[..., None, :] * self.weight).sum(-1) + self.bias
         # The same numbers, stored column by column, get their gradient from a faster product.
         weight = self.weight.T.contiguous().T if self.in_features <= 32 else self.weight
@@ -380,7 +381,7 @@ class ELU(nn.Module):
     """x above 0, and eˣ − 1 below."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_dynamo_compiling():
             return nn.functional.elu(x)
         # Compiled, this form is faster, since its gradient does not compute eˣ again.
         return x.where(x > 0, x.clamp(max=0).exp() - 1)
@@ -593,9 +594,9 @@ class Optimizer(nn.Module):
         momentum = gradient.lerp(self.mean, 0.9).split(self.sizes)
         for batch in self.batches.values():
             blocks = [self.cut(momentum[i].view(len(self.weights[i]), -1)) for i in batch]
-            # A few directions dominate a matrix's gradient. Muon steps equally far in all,
-            # and this factor gives its step the usual size of Adam's (arXiv:2502.16982).
+            # A few directions dominate a matrix's gradient. Muon steps equally far in all.
             even = orthogonalise([x for matrix in blocks for x in matrix], self.bf16)
+            # This factor gives the step the usual size of Adam's (arXiv:2502.16982).
             scaled = iter([0.2 * max(x.shape) ** 0.5 * x for x in even])
             for i, matrix in zip(batch, blocks, strict=True):
                 changes[i] = torch.cat([next(scaled) for _ in matrix])
@@ -603,7 +604,7 @@ class Optimizer(nn.Module):
         torch._foreach_sub_(self.weights, [self.learning_rate * x.reshape_as(w) for w, x in pairs])
 
     def cut(self, matrix: Tensor) -> Sequence[Tensor]:
-        """Whole, an image encoder's largest matrix would take half of each gradient step's time."""
+        """A very large matrix in blocks of rows, which are much quicker to orthogonalise."""
         return matrix.split(128) if self.blocks and matrix.numel() > 2**20 else [matrix]
 
 
@@ -641,10 +642,10 @@ def adapt_to_kl(factor: float, scalars: dict[str, float], step: int, args: Setti
 
 
 def pause_if_flawless(optimizer: Optimizer, rollout: Rollout, can_lose: Tensor) -> Tensor:
-    """Set the rate to 0 if all steps paid one reward above 0, and none lost. Returns False if so.
+    """Whether to learn: not if every step paid the same positive reward, and none was a loss.
 
-    Such a batch shows no action to be better than another. Its advantages are only V's errors, and
-    following them would make π drift away from a solved task, such as balancing a pole.
+    Such a batch shows no action to be better than another, so the rate is set to 0. Its advantages
+    are only V's errors, which would make π drift away from a solved task such as CartPole.
     """
     columns = torch.stack([rollout.reward, rollout.terminated.float()], 2)
     mean, std = mean_and_std(moments(columns, rollout.valid))

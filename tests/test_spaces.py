@@ -145,7 +145,7 @@ def test_an_agent_acts_and_exports_without_the_critics_parts(ppo, trained):
     obs, other = (tree_map(torch.tensor, make_envs(3, 0).reset(seed=x)[0]) for x in (1, 9))
     alone = {"actor": obs["actor"]}
     assert_same(agent(alone), agent(obs))
-    torch.testing.assert_close(torch.export.export(agent, (alone,)).module()(alone), agent(obs))
+    assert_same(torch.export.export(agent, (alone,)).module()(alone), agent(obs))
     sample = agent.judge(obs, acting=True)[0].sample()
     log_prob = lambda x: agent.judge(x, acting=False)[0].log_prob(sample)  # noqa: E731
     assert_same(log_prob(obs), agent.judge(alone, acting=True)[0].log_prob(sample))

@@ -181,7 +181,7 @@ def test_muon_moves_a_very_large_matrix_as_blocks_of_rows(ppo, blocks, rows):
 @pytest.mark.parametrize("compiling", [False, True])
 @pytest.mark.parametrize("sizes", [(3, 64), (64, 64), (64, 2), (3, 1)])
 def test_each_form_of_a_layer_is_torchs_linear(ppo, monkeypatch, sizes, compiling):
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)
+    monkeypatch.setattr(torch.compiler, "is_dynamo_compiling", lambda: compiling)
     ours = ppo.Linear(*sizes)
     x = torch.randn(5, 7, sizes[0])
     outputs = [ours(x), torch.nn.Linear.forward(ours, x)]
