@@ -111,7 +111,6 @@ def ppo(
     # The rollout holds one batch of play. It is allocated once, on the networks' device.
     rollout, groups = allocate(networks, pools, args.num_steps)  # a group wraps a pool
     args = TensorArgs(args, rollout.obs.device)  # lets a coefficient change without recompiling
-    can_lose = rollout.valid.new_full((), step > 0)  # has an episode been lost? Assumed on a resume
     while step < args.total_timesteps:
         args.progress = step / args.total_timesteps  # from 0 to 1, for schedules in the loss
         learning_rate = annealed(args.learning_rate, step, args) * rate_factor
@@ -119,7 +118,7 @@ def ppo(
 
         collect(networks, groups, rollout, fast)  # 1. play π, which from here on is π_old
         # Beyond PPO: if nothing in this batch could have gone better, set the rate to 0.
-        learns = fast(pause_if_flawless)(optimizer, rollout, can_lose) if args.adaptive_kl else True
+        learns = fast(pause_if_flawless)(networks, optimizer, rollout) if args.adaptive_kl else True
         if args.level_values:  # an option beyond PPO: raise V everywhere if it was too low
             fast(level_values)(networks, rollout, args)
         fast(estimate_advantages)(rollout, args)  # 2. judge each action
@@ -328,6 +327,7 @@ class ActorCritic(nn.Module):
         # With images V starts random: a zero head would pass no gradient to the shared encoder.
         self.critic_head = layer(Linear(critic_sizes[-1], 1), gain=1 if encoders else 0)
         self.value_norm = Normaliser(1)  # so that rewards of any size are learnt alike
+        self.has_lost = nn.Buffer(torch.tensor(False))  # any episode yet? See `pause_if_flawless`
 
     def forward(self, obs: Tensor) -> tuple[Policy, Tensor]:
         actor, critic = self.features(obs)
@@ -641,7 +641,7 @@ def adapt_to_kl(factor: float, scalars: dict[str, float], step: int, args: Setti
     return min(max(factor * change, 0.01), ceiling)
 
 
-def pause_if_flawless(optimizer: Optimizer, rollout: Rollout, can_lose: Tensor) -> Tensor:
+def pause_if_flawless(networks: ActorCritic, optimizer: Optimizer, rollout: Rollout) -> Tensor:
     """Whether to learn: not if every step paid the same positive reward, and none was a loss.
 
     Such a batch shows no action to be better than another, so the rate is set to 0. Its advantages
@@ -650,8 +650,8 @@ def pause_if_flawless(optimizer: Optimizer, rollout: Rollout, can_lose: Tensor) 
     columns = torch.stack([rollout.reward, rollout.terminated.float()], 2)
     mean, std = mean_and_std(moments(columns, rollout.valid))
     lost = mean[1] > 0
-    can_lose.logical_or_(lost)  # until a first loss, there is no solution to keep
-    learns = ~can_lose | lost | (std[0] > 1e-5 * mean[0])
+    networks.has_lost.logical_or_(lost)  # until a first loss, there is no solution to keep
+    learns = ~networks.has_lost | lost | (std[0] > 1e-5 * mean[0])
     optimizer.learning_rate.mul_(learns)
     return learns
 
@@ -2315,6 +2315,7 @@ def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
         raise RunError(f"{path} has the newer format {saved['format']}: update {SCRIPT}.py")
     if script != SCRIPT:
         raise RunError(f"{path} was saved by {script}.py: open it with that script")
+    saved["agent"].setdefault("networks.has_lost", torch.tensor(False))  # older ones lack it
     if saved["format"] < FORMAT:
         return migrated(saved)
     gap = (fingerprint(saved) - saved["fingerprint"]).norm(dim=1)

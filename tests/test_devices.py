@@ -25,7 +25,7 @@ def test_the_steps_stay_on_their_device_and_read_nothing_back(ppo, image, monkey
     run.args = ppo.TensorArgs(run.args, torch.device("meta"))
     run.args.progress = 0.5
     outputs = [ppo.act(networks, rollout.flat(), torch.arange(16, device="meta"), rollout.obs[0])]
-    learns = ppo.pause_if_flawless(run.optimizer, rollout, rollout.valid.new_zeros(()))
+    learns = ppo.pause_if_flawless(run.networks, run.optimizer, rollout)
     ppo.level_values(networks, rollout, run.args)
     run.advantages()
     ppo.update_value_normaliser(networks, rollout)

@@ -235,3 +235,15 @@ def test_nothing_moves_the_policy_while_it_plays_flawlessly(ppo, small, toy, giv
     first, third, fifth = run(1), run(3), run(5)
     assert all(map(torch.equal, first, third)) == pauses
     assert not any(map(torch.equal, third, fifth))
+
+
+@pytest.mark.parametrize(("first_length", "pauses"), [(4, True), (1000, False)])
+@pytest.mark.parametrize("start", ["resume", "init_from"])
+def test_a_saved_agent_remembers_whether_it_has_lost(ppo, small, start, first_length, pauses):
+    def lasting(steps):
+        return toys(ppo, terminates=True, lengths=(steps,), reward=lambda toy, _: 1.0)
+
+    ppo.train(small(ppo, total_timesteps=128, run_dir="first"), lasting(first_length))
+    ppo.train(small(ppo, run_dir="second", **{start: "first"}), lasting(1000))
+    heads = [checkpoint(x)["agent"]["networks.actor_head.weight"] for x in ["first", "second"]]
+    assert torch.equal(*heads) == pauses
