@@ -91,7 +91,7 @@ class Args:
     _named: dataclasses.InitVar[Named] = None  # not a flag: see `__new__`
 
     def __new__(cls, _named: Named = None, **given: object) -> Args:
-        """Remember which settings were named: a resume changes those, even back to a default."""
+        """Note which settings were passed. On a resume, those override the saved ones."""
         args = super().__new__(cls)
         vars(args)["_named"] = frozenset(given) if _named is None else _named
         return args
@@ -321,8 +321,8 @@ class ActorCritic(nn.Module):
         critic_sizes = len(inputs), *hidden_sizes
         self.actor = mlp(*actor_sizes)
         self.critic = mlp(*critic_sizes)
-        # A small gain starts π the same in every state. V starts at 0, so that until the first
-        # reward no action seems to beat it, and π does not drift on the noise of a random V.
+        # Small weights make π start almost the same in every state. V starts at 0, so that all
+        # advantages are 0 until the first reward, and π does not follow the noise of a random V.
         self.actor_head = layer(Linear(actor_sizes[-1], actions.outputs), gain=0.01)
         # With images V starts random: a zero head would pass no gradient to the shared encoder.
         self.critic_head = layer(Linear(critic_sizes[-1], 1), gain=1 if encoders else 0)
@@ -369,9 +369,9 @@ class Linear(nn.Linear):
     """nn.Linear, made faster for the very few inputs or outputs that small tasks have."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.out_features <= 4 and torch.compiler.is_dynamo_compiling():  # sums beat a product
-            return (x[..., None, :] * self.weight).sum(-1) + self.bias
-        # The same numbers, stored column by column, get their gradient from a faster product.
+        if self.out_features <= 4 and torch.compiler.is_dynamo_compiling():
+            return (x[..., None, :] * self.weight).sum(-1) + self.bias  # compiles to faster code
+        # Storing the weights column by column gives the same result, and a faster backward pass.
         weight = self.weight.T.contiguous().T if self.in_features <= 32 else self.weight
         return nn.functional.linear(x, weight, self.bias)
 
@@ -670,7 +670,7 @@ def update_value_normaliser(networks: ActorCritic, rollout: Rollout) -> None:
     norm = networks.value_norm
     weight = head.weight * norm.std
     bias = norm.undo(head.bias)
-    trained = norm.sums[0] > 0  # on the first call, V starts near the targets' mean
+    trained = norm.sums[0] > 0  # if not, a bias of 0 starts V near the targets' mean
     norm.update(rollout.target, rollout.valid)
     head.weight.copy_(weight / norm.std)
     head.bias.copy_(trained * norm(bias))
@@ -802,7 +802,7 @@ def outcomes_of(groups: Sequence[Group]) -> tuple[Tensor, Tensor, Tensor]:
     """Reward, terminated and valid, each as (steps, envs)."""
     outcomes = torch.cat([group.outcomes for group in groups], 2)
     reward, terminated, truncated = groups[0].upload(outcomes, torch.float32)
-    # Some pools spend no step on a reset. Those must report every end as a termination.
+    # Most pools spend the step after an end on a reset. Others must call every end a termination.
     next_step = groups[0].pool.metadata["autoreset_mode"].value == "NextStep"
     return reward[1:], terminated[1:], ~(terminated.logical_or(truncated)[:-1] & next_step)
 
@@ -888,7 +888,7 @@ def train(args: Args, make_envs: MakeEnvs = None, on_iteration: Callback = None)
     with ExitStack() as cleanup:
         enter_process(args, cleanup)
         run = Run(*prepare_together(args, make_envs), make_envs)
-        if summary := gather(run.summary_if_finished())[0]:
+        if summary := gather(run.leads and run.summary_if_finished())[0]:
             return summary
         run.begin(cleanup)
         try:
@@ -953,7 +953,7 @@ class Run:
         networks = agent.networks
         optimizer = Optimizer(networks, muon=args.optimizer == "muon")
         optimizer.load_state_dict(self.latest.get("optimizer", optimizer.state_dict()))
-        optimizer.blocks = "blocks" in self.latest  # a resumed run keeps the Muon that it had
+        optimizer.blocks = "blocks" in self.latest  # older runs lack the key, and go on without
         seed = cleanup.enter_context(seeded(args.seed, TRAINING, ranks()[0], self.step))
         networks.bf16 = optimizer.bf16 = set_precision(args, cleanup)
         sizes = f"{args.num_envs} environments × {args.num_steps} steps on {self.device}"
@@ -1106,7 +1106,7 @@ def default_table(args: Args, task: Task, family: str) -> list[tuple[object, dic
 def settle(asked: Args, task: Task, family: str, start: Checkpoint) -> Settings:
     """Fill in what was left at None, and round the budget. No value depends on the machine."""
     values = with_defaults(asked, task, family)
-    if saved := start.get("args"):  # keep a saved default unless a changed setting alters it
+    if saved := start.get("args"):  # keep each saved default, unless a changed flag moves it
         earlier = replace(asked, **saved | dict.fromkeys(start["derived"]))
         earlier.total_timesteps = asked.total_timesteps  # a longer run keeps its sizes
         before = with_defaults(earlier, task, family)
@@ -1205,7 +1205,7 @@ def with_saved(args: Args, saved: Checkpoint) -> Args:
         kept["adaptive_kl"] = None
     if args.evaluate and not kept["eval_episodes"]:
         del kept["eval_episodes"]
-    # A parser or a config file names every setting. Then only those off their default were chosen.
+    # If every field was passed, as by tyro or a config file, count only those off their default.
     fields = dataclasses.fields(args)
     named = vars(args)["_named"] if len(vars(args)["_named"]) < len(fields) else ()
     chosen = [f.name for f in fields if f.name in named or vars(args)[f.name] != f.default]
@@ -1220,7 +1220,7 @@ def checked(args: Args) -> Args:
         flag = flag_of(field.name)
         value = getattr(args, field.name)
         if field.name in ("hidden_sizes", "log_info") and value is not None:
-            value = tuple(np.ravel(value))
+            value = tuple(np.array(value, object).flat)
         value = plain(value.strip() if isinstance(value, str) else value, flag)
         try:
             values[field.name] = plain(TypeAdapter(types[field.name]).validate_python(value), flag)
@@ -1414,14 +1414,14 @@ def set_precision(args: Settings, cleanup: ExitStack) -> bool:
     for matmul in (backends.mkldnn.matmul, backends.cuda.matmul):
         cleanup.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
     if pick_device(args).type == "cuda":
-        if matmul.fp32_precision != "tf32":  # the older switch sets both, as torch requires
-            cleanup.callback(setattr, matmul, "allow_tf32", False)
-            matmul.allow_tf32 = True
+        if backends.cuda.matmul.fp32_precision != "tf32":
+            cleanup.callback(setattr, backends.cuda.matmul, "allow_tf32", False)
+            backends.cuda.matmul.allow_tf32 = True  # sets fp32_precision too: the two must agree
         return False
     bf16 = bool(cpu.get("avx512_bf16"))
     if bf16 and not (args.bf16 or cpu.get("amx_bf16")) and args.optimizer == "adam":
-        # This moves products from MKL, which runs at half speed on AMD's CPUs, to oneDNN. Without
-        # AMX they stay float32. Muon's many small products would lose more than the large gain.
+        # Asking for bf16 sends products to oneDNN, which on AMD's CPUs is twice as fast as MKL.
+        # Without AMX they still run in float32. Muon's many small products would get slower.
         backends.mkldnn.matmul.fp32_precision = "bf16"
     return bf16 and args.bf16
 
@@ -1526,7 +1526,7 @@ EVALUATION, TRAINING, WEIGHTS = range(3)  # each purpose draws its own seeds fro
 def seeded(seed: int, *purpose: int) -> Iterator[int]:
     """Seed the global generators for a while, and yield the seed. Environment i takes it + i."""
     drawn = int(np.random.default_rng([seed, *purpose]).integers(2**30))  # near seeds lie far apart
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(gpus), ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
@@ -1543,7 +1543,9 @@ def cores() -> int:
 def free_memory() -> int:
     limits = [psutil.virtual_memory().available]
     with suppress(OSError, ValueError):  # a container may be allowed less
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        allowed = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        ours = psutil.Process().memory_info()
+        limits.append(allowed - (ours.rss - ours.shared))
     return min(limits) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
@@ -1595,7 +1597,7 @@ def describe(space: gym.Space, action_space: gym.Space, saved: Task | None, new:
     others = [part for part in everything if part not in masks + hidden]
     if new and not masks and (not others or any("action_mask" in keys for keys, _ in hidden)):
         raise RunError("the actor needs an observation, and any action_mask: move them out to it")
-    # What a saved network takes as plain numbers stays so, and so does a mask.
+    # Masks stay plain numbers, not images or one-hot. So do parts that a saved network read so.
     as_given = [keys for keys, hot in saved.fields[len(saved.images) :] if not hot] if saved else []
     as_given += [keys for keys, _ in masks]
     images = [(keys, x) for keys, x in hidden + others if is_image(x) and keys not in as_given]
@@ -1769,10 +1771,8 @@ class NatureCNN(nn.Module):
         # The strides reach the last pixel of a side only if it has 4 more than a multiple of 8.
         self.padding = 0, (4 - self.shape[2]) % 8 * pad, 0, (4 - self.shape[1]) % 8 * pad
         self.layers = nn.Sequential()
-        channels = low.shape[1]
-        for width, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
-            self.layers.extend([layer(nn.Conv2d(channels, width, kernel, stride)), nn.ReLU()])
-            channels = width
+        for sizes in [(low.shape[1], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)]:
+            self.layers.extend([layer(nn.Conv2d(*sizes)), nn.ReLU()])  # in, out, kernel, stride
         self.layers.append(nn.Flatten())
         inputs = self(torch.zeros(1, self.pixels)).numel()
         self.layers.extend([layer(nn.Linear(inputs, self.features)), nn.ReLU()])
@@ -1971,7 +1971,7 @@ class Envs:
         if self.steps <= self.last_cut:
             if len(cut := np.flatnonzero(self.resetting & (self.cut_at == self.steps - 1))):
                 rows[cut] = self.as_rows(*self.env.restart(cut))
-            counted = self.cut_at < self.steps  # skip those that end before their cut: all short
+            counted = self.cut_at < self.steps  # only short ones end before their cut: skip them
             self.cut_at[terminated | truncated] = 0
             truncated |= self.cut_at == self.steps
         done = terminated | truncated
@@ -2036,7 +2036,7 @@ class Tally:
         self.succeeded = self.over = nothing
         self.knows_success = False
         self.recent: list[list[Array]] = []  # the tally after each step since the last `release`
-        # By the step at which they began: sums and counts of ended episodes not yet released.
+        # Sums and counts of the ended episodes not yet released, by the step at which they began.
         self.held = torch.zeros(0, 2, 3 + len(info_keys), dtype=torch.float64)
 
     def add(self, reward: Array, over: Array, valid: Array, counted: Array, info: Any) -> None:
@@ -2429,7 +2429,7 @@ class Report:
         self.tags = ["charts/episodic_return", "charts/episodic_length", "charts/success_rate"]
         self.tags += [f"info/{key}" for key in args.log_info]
         self.episodes = torch.zeros(2, len(self.tags), dtype=torch.float64)  # not yet logged
-        self.latest: dict[str, float] = {}  # of each tag, but a return only until it is shown
+        self.latest: dict[str, float] = {}  # each tag's last value; a return goes once it is shown
         self.shown_at = -math.inf
         if self.speaks:
             with writing_to(self.folder):  # purging hides what a killed run logged after its save
@@ -2599,7 +2599,7 @@ def parse_value(text: str) -> Any:
         number = float(text)
         return int(number) if "e" in text.lower() and number.is_integer() else number
     for read in (ast.literal_eval, json.loads) if text.startswith(tuple("[({'\"")) else ():
-        with suppress(ValueError, SyntaxError):
+        with suppress(ValueError, SyntaxError, TypeError):
             return read(text)
     words = dict(true=True, yes=True, on=True, false=False, no=False, off=False, none=None)
     return words.get(text.lower(), text)

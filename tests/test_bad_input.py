@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 import torch
 from helpers import SMALL, both, checkpoint, python, refused
@@ -39,6 +40,7 @@ MISTAKES = [
     ({"env_id": "GymV26Environment-v0"}, "did you mean gymnasium:GymV26Environment-v0"),
     ({"num_steps": 90_000_000, "num_envs": None}, "do not fit in memory: lower --num-steps"),
     ({"hidden_sizes": (3 * 10**7,)}, "do not fit in memory: lower --hidden-sizes"),
+    ({"hidden_sizes": [64, [1, 2]]}, "--hidden-sizes is .*: it must be a number"),
     ({"run_dir": "x" * 256}, "cannot write to x"),
     ({"env_kwargs": {"table": np.eye(2)}}, "--env-kwargs holds a ndarray.*lists"),
     ({"hidden_sizes": (10**6, 10**6)}, "do not fit in memory: lower --hidden-sizes"),
@@ -62,6 +64,13 @@ ZERO_IS_VALID = "learning_rate adaptive_kl clip_coef ent_coef vf_coef gae_lambda
 def test_a_mistake_is_refused_before_any_compilation(ppo, small, monkeypatch, changes, message):
     monkeypatch.delattr(torch, "compile")
     refused(ppo, small(ppo, compile=True, **changes), message)
+
+
+def test_a_containers_limit_counts_the_memory_already_taken(ppo, monkeypatch):
+    ours = psutil.Process().memory_info()
+    limit = ours.rss - ours.shared + 10**8
+    monkeypatch.setattr(Path, "read_text", lambda _: f"{limit}\n")
+    assert ppo.free_memory() == pytest.approx(10**8, rel=0.1)
 
 
 def test_numbers_out_of_range(ppo, small):

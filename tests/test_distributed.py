@@ -88,6 +88,12 @@ def test_two_nodes_form_one_job_and_resume_a_single_processs_run(small, spawn, t
     )
 
 
+def test_only_rank_0_says_that_a_run_is_finished(small, torchrun):
+    ppo_discrete.train(small(ppo_discrete, run_dir="run"))
+    done = python(*torchrun, "--nproc-per-node=2", ppo_discrete.__file__, "--resume=run")
+    assert done.stdout.count("is finished") == 1
+
+
 def test_a_dead_rank_ends_the_job(spawn, torchrun):
     flags = [*SMALL, "--total-timesteps=1e9", "--run-dir=run"]
     job = spawn(*torchrun, "--nproc-per-node=2", ppo_discrete.__file__, *flags)

@@ -30,6 +30,8 @@ WORDS |= {
     "off": False,
     "[true, null]": [True, None],
     "3m": "3m",
+    "{{name}}": "{{name}}",
+    "{{}}": "{{}}",
 }
 
 
