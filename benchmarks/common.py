@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import importlib.util
 import inspect
 import json
 import os
@@ -35,6 +36,12 @@ def machine() -> dict[str, Any]:
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "versions": {"python": sys.version.split()[0]} | {p: installed.get(p) for p in PACKAGES},
     }
+
+
+def require(package: str) -> None:
+    """Refuse to start without a peer, which would be missed only after our own runs."""
+    if not importlib.util.find_spec(package.replace("-", "_")):
+        sys.exit(f"error: this benchmark needs {package}: pip install {package}")
 
 
 def script_for(env_id: str) -> str:

@@ -37,6 +37,7 @@ from tqdm import tqdm
 from ppo_discrete import Positive
 
 SUITE = tomllib.loads(Path(__file__).with_name("suite.toml").read_text())
+TRAINS_WITH = ["python", "torch", "envpool", "gymnasium"]  # a new version of one means new runs
 OUR_FLAGS = {"--env-id", "--seed", "--run-dir", "--resume", "--evaluate"}
 
 
@@ -73,7 +74,7 @@ class Job:
 
 def main(options: Options) -> None:
     about = machine()
-    jobs = plan(options, about["versions"])
+    jobs = plan(options, {name: about["versions"][name] for name in TRAINS_WITH})
     try:
         options.out.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(options.out / ".lock", timeout=0):

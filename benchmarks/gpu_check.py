@@ -34,6 +34,7 @@ WORKS = [  # the defaults, and what --num-envs 8192 derives
     Work("Pendulum-v1", 1024, 16, 16, 6, 12, (128, 64)),
     Work("HalfCheetah-v4", 1024, 16, 16, 6, 12, (128, 64)),
 ]
+UNSCORED = True, "it ran one tiny iteration, which is not scored"
 LAST_START = 480  # seconds after which no more timings begin
 
 
@@ -57,7 +58,7 @@ def learns(env_id: str, gpu: bool) -> Outcome:
     steps, mark = LESSONS[env_id]
     flags = [f"--total-timesteps={steps}", f"--eval-every={steps}", "--eval-episodes=16"]
     score = run(env_id, *(flags if gpu else TINY))[0]["eval_return_mean"]
-    return not gpu or score >= mark, f"return {score}, of at least {mark}"
+    return (score >= mark, f"return {score}, of at least {mark}") if gpu else UNSCORED
 
 
 def graphs_change_nothing(env_id: str, gpu: bool) -> Outcome:
@@ -84,7 +85,7 @@ def ranks_learn(gpu: bool) -> Outcome:
     else:
         summary = call(one_rank, gpu)
     score = summary["eval_return_mean"]
-    return not gpu or score >= 475, f"return {score} on {count} of them"
+    return (score >= 475, f"return {score} on {count} of them") if gpu else UNSCORED
 
 
 def speed(work: Work, gpu: bool) -> Outcome:

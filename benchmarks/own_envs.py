@@ -18,7 +18,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 import tyro
-from common import ROOT, call, machine, save
+from common import ROOT, call, machine, require, save
 
 import ppo_continuous
 import ppo_discrete
@@ -99,6 +99,7 @@ def first_episodes(envs: Any, act: Callable[[Any], Any]) -> float:
 
 
 def main(kind: Literal["few", "mjlab"], /, seeds: int = 3, out: Path = Path("runs")) -> None:
+    require("stable-baselines3" if kind == "few" else "mjlab")
     run, tasks, peer = (
         (few, FEW, "Stable-Baselines3") if kind == "few" else (mjlab, MJLAB, "rsl_rl")
     )

@@ -118,8 +118,11 @@ def compare(listed: Work, options: Options, gpu: bool) -> dict[str, Any]:
 
 
 def table(results: dict[str, Any]) -> str:
-    speeds = ["| work | contender | steps/s: median (range) | first row ÷ it |", "|---" * 4 + "|"]
-    shares = ["| work | waiting for the pools | acting | updating |", "|---" * 4 + "|"]
+    speeds = [
+        "| workload | contender | steps/s: median (range) | first row ÷ it |",
+        "|---" * 4 + "|",
+    ]
+    shares = ["| workload | waiting for the pools | acting | updating |", "|---" * 4 + "|"]
     for name, task in results["tasks"].items():
         names = [who for who in LABELS if who in task["contenders"]]
         ours = task["contenders"][names[0]]

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import psutil
 import tyro
-from common import CORES, call, load, machine, save, trainer
+from common import CORES, call, load, machine, require, save, trainer
 from contenders import make_pools
 
 GOALS = {"LunarLander-v3": 200, "Pendulum-v1": -200, "Hopper-v4": 2500, "HalfCheetah-v4": 3000}
@@ -154,6 +154,7 @@ def main(
     compile: bool = True,
     out: Path = Path("runs/time_to_score.json"),
 ) -> None:
+    require("stable-baselines3")
     results: dict[str, Any] = {"tasks": {}} | load(out) | {"machine": machine()}
     for task in tasks:
         job = task, seed, GOALS[task] if goal is None else goal

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,16 @@ def test_time_to_score():
     flags = ["--tasks", "LunarLander-v3", "--goal=-100000", "--no-compile"]
     times = run("time_to_score", *flags)["tasks"]["LunarLander-v3, seed 1"]
     assert all(times[who]["reached"] for who in ["cold", "warm", "stable_baselines3"])
+
+
+@pytest.mark.parametrize(("name", "words"), [("time_to_score", []), ("own_envs", ["few"])])
+def test_a_missing_peer_is_named_before_any_training(monkeypatch, name, words):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    benchmark = importlib.import_module(name)
+    monkeypatch.delattr(benchmark, "call")
+    monkeypatch.setitem(sys.modules, "stable_baselines3", None)
+    with pytest.raises(SystemExit, match="pip install stable-baselines3"):
+        benchmark.main(*words)
 
 
 def test_a_time_that_did_not_reach_the_goal_is_not_shown_as_one(monkeypatch):

@@ -108,6 +108,15 @@ def test_a_result_is_used_again_only_for_the_same_code_and_flags(fake):
     assert fake("fake.py", seeds=1)[1][0]["score"] == 201
 
 
+def test_a_new_torch_trains_again_and_a_new_peer_does_not(fake, monkeypatch):
+    about = compare.machine()
+    monkeypatch.setattr(compare, "machine", lambda: about)
+    fake("fake.py", seeds=1)
+    for package, trained in [("stable_baselines3", []), ("torch", ["1"])]:
+        about["versions"][package] = "99"
+        assert fake("fake.py", seeds=1)[0] == trained
+
+
 def test_a_failed_run_is_shown_and_tried_again(fake, capsys):
     for trained in ["1122", "2"]:
         with pytest.raises(SystemExit, match="1 of the runs failed: see .*output.txt"):

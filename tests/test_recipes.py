@@ -56,7 +56,7 @@ def test_a_sweep_prunes(cook, monkeypatch):
 
 def test_settings_from_a_file(cook):
     assert cook("Settings from a file")["again"]["global_step"] == 24_576
-    assert_same(checkpoint("runs/again")["agent"], checkpoint("runs/first")["agent"])
+    assert_same(checkpoint("runs/again")["agent"], checkpoint("runs/base")["agent"])
 
 
 def edits_of(heading):

@@ -94,6 +94,16 @@ def test_bad_input_is_refused(play, changes, message):
         play(**changes)
 
 
+@pytest.mark.parametrize("start", ["resume", "init_from", "evaluate"])
+def test_a_saved_run_keeps_its_options_and_refuses_others(play, start):
+    play(hide=(1, 3))
+    for other in [{"hide": (0,)}, {"remember": False}]:
+        with pytest.raises(ValueError, match="another --hide or --no-remember"):
+            play(run_dir="next", **other, **{start: "run"})
+    for name, hide in [("same", (1, 3)), ("unnamed", ())]:
+        play(hide=hide, run_dir=name, **{start: "run"})
+
+
 @pytest.mark.parametrize(("num_envs", "steps"), [(64, 256), (8192, 16)])
 def test_a_rollout_has_at_least_16_steps(num_envs, steps):
     ppo = edited(ppo_discrete)

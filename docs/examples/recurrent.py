@@ -11,6 +11,7 @@ sequences, along which h is computed again, so that gradients flow back in time.
 import dataclasses
 import sys
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,7 @@ def add_memory(ppo: Any, options: Options) -> None:
             shown = set(range(size)[seen]) - set(options.hide)  # nor is a critic's own part shown
             self.shown = nn.Buffer(torch.tensor([column in shown for column in range(size)]))
             self.remember = nn.Buffer(torch.tensor(options.remember))
+            self.register_load_state_dict_post_hook(partial(check_saved, self.shown.tolist()))
             self.gates = ppo.mlp(size, SIZE).append(ppo.layer(nn.Linear(SIZE, 2 * SIZE), gain=1))
             # At the start, the units remember for anything from one step to about twenty.
             self.gates[-1].bias.data[:SIZE] = torch.linspace(-3, 3, SIZE)
@@ -88,6 +90,11 @@ def add_memory(ppo: Any, options: Options) -> None:
                 torch.cat([obs * self.shown, first, h], 2).flatten(0, 1)
             )
             return PolicyWithMemory(policy, h.flatten(0, 1)), value
+
+    def check_saved(shown: list[bool], saved: Any, _: object) -> None:
+        """A saved network keeps its own options, so refuse others."""
+        if (options.hide and shown != saved.shown.tolist()) or saved.remember > options.remember:
+            raise ppo.RunError("the saved run has another --hide or --no-remember: drop them")
 
     class Actions(ppo.Actions):
         def for_env(self, action: Tensor) -> Tensor:
