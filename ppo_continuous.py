@@ -327,7 +327,7 @@ class ActorCritic(nn.Module):
         # With images V starts random: a zero head would pass no gradient to the shared encoder.
         self.critic_head = layer(Linear(critic_sizes[-1], 1), gain=1 if encoders else 0)
         self.value_norm = Normaliser(1)  # so that rewards of any size are learnt alike
-        self.has_lost = nn.Buffer(torch.tensor(False))  # any episode yet? See `pause_if_flawless`
+        self.outcomes = Normaliser(2)  # tracks rewards and terminations, for `pause_if_flawless`
 
     def forward(self, obs: Tensor) -> tuple[Policy, Tensor]:
         actor, critic = self.features(obs)
@@ -642,16 +642,16 @@ def adapt_to_kl(factor: float, scalars: dict[str, float], step: int, args: Setti
 
 
 def pause_if_flawless(networks: ActorCritic, optimizer: Optimizer, rollout: Rollout) -> Tensor:
-    """Whether to learn: not if every step paid the same positive reward, and none was a loss.
+    """Whether to learn: not if the task only pays for surviving, and this whole batch survived.
 
     Such a batch shows no action to be better than another, so the rate is set to 0. Its advantages
     are only V's errors, which would make π drift away from a solved task such as CartPole.
     """
-    columns = torch.stack([rollout.reward, rollout.terminated.float()], 2)
-    mean, std = mean_and_std(moments(columns, rollout.valid))
-    lost = mean[1] > 0
-    networks.has_lost.logical_or_(lost)  # until a first loss, there is no solution to keep
-    learns = ~networks.has_lost | lost | (std[0] > 1e-5 * mean[0])
+    past = networks.outcomes
+    before = past.sums[1, 1].clone()  # how many episodes terminated in earlier batches
+    past.update(torch.stack([rollout.reward, rollout.terminated.float()], 2), rollout.valid)
+    constant = past.std[0] < 1e-5 * past.mean[0]  # every step so far paid the same positive reward
+    learns = ~constant | (before == 0) | (past.sums[1, 1] > before)
     optimizer.learning_rate.mul_(learns)
     return learns
 
@@ -1597,7 +1597,7 @@ def describe(space: gym.Space, action_space: gym.Space, saved: Task | None, new:
     others = [part for part in everything if part not in masks + hidden]
     if new and not masks and (not others or any("action_mask" in keys for keys, _ in hidden)):
         raise RunError("the actor needs an observation, and any action_mask: move them out to it")
-    # Masks stay plain numbers, not images or one-hot. So do parts that a saved network read so.
+    # Keep as plain numbers, not images or one-hot: masks, and what a saved network took as such.
     as_given = [keys for keys, hot in saved.fields[len(saved.images) :] if not hot] if saved else []
     as_given += [keys for keys, _ in masks]
     images = [(keys, x) for keys, x in hidden + others if is_image(x) and keys not in as_given]
@@ -2315,7 +2315,8 @@ def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
         raise RunError(f"{path} has the newer format {saved['format']}: update {SCRIPT}.py")
     if script != SCRIPT:
         raise RunError(f"{path} was saved by {script}.py: open it with that script")
-    saved["agent"].setdefault("networks.has_lost", torch.tensor(False))  # older ones lack it
+    untracked = Normaliser(2).state_dict(prefix="networks.outcomes.")  # for older checkpoints
+    saved["agent"] = untracked | saved["agent"]
     if saved["format"] < FORMAT:
         return migrated(saved)
     gap = (fingerprint(saved) - saved["fingerprint"]).norm(dim=1)

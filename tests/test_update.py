@@ -247,3 +247,15 @@ def test_a_saved_agent_remembers_whether_it_has_lost(ppo, small, start, first_le
     ppo.train(small(ppo, run_dir="second", **{start: "first"}), lasting(1000))
     heads = [checkpoint(x)["agent"]["networks.actor_head.weight"] for x in ["first", "second"]]
     assert torch.equal(*heads) == pauses
+
+
+def test_a_task_that_ever_paid_a_bonus_learns_from_the_batches_without_one(ppo, small):
+    """Its episodes run in step, so early actions never share a batch with the bonus they earn."""
+
+    def head(batches):
+        args = small(ppo, total_timesteps=128 * batches, anneal_lr=False)
+        ppo.train(args, make_envs)
+        return checkpoint(args.run_dir)["agent"]["networks.actor_head.weight"]
+
+    make_envs = toys(ppo, terminates=True, lengths=(30,), reward=lambda toy, _: 1.0 + (toy.t > 26))
+    assert not torch.equal(head(4), head(6))
