@@ -498,8 +498,8 @@ def mean_over_valid(sums: Tensor, valid: Tensor) -> Tensor:
 
 def sum_over_processes(x: Tensor) -> Tensor:
     """x, or its sum over all processes if several train together under torchrun."""
-    if dist.is_initialized():
-        dist.all_reduce(x)
+    if dist.get_pg_count():  # they form a group. Compiled code only names it, so it can be freed
+        dist.all_reduce(x, group="0" if torch.compiler.is_dynamo_compiling() else None)
     return x
 
 
@@ -845,6 +845,7 @@ import joblib
 import numpy as np
 import optree
 import psutil
+import torch.distributed.nn  # if imported later, it would keep torchrun's group alive for ever
 import tyro
 from PIL import Image
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
@@ -1431,12 +1432,12 @@ def enter_process(args: Args, cleanup: ExitStack) -> None:
         store, rank, world = next(dist.rendezvous("env://"))
         # After a restart the store still holds the dead ranks' addresses, so use new keys.
         store = dist.PrefixStore(f"start {store.add(f'starts of rank {rank}', 1)}", store)
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        nccl = device.type == "cuda"
         with polite_workers():
             patience = timedelta(days=1)  # the others wait while rank 0 evaluates
-            dist.init_process_group(backend, None, patience, world, rank, store)
-        # After an error the other ranks may never come, and leaving the group would wait for them.
-        cleanup.push(lambda error, *_: None if error else dist.destroy_process_group())
+            dist.init_process_group("nccl" if nccl else "gloo", None, patience, world, rank, store)
+        # A group left alive can crash Python's exit. But after an error, ending NCCL's could hang.
+        cleanup.push(lambda error, *_: None if error and nccl else dist.destroy_process_group())
         threads = cores()  # torchrun would leave each rank one thread
     cleanup.enter_context(torch_threads(min(cores(), threads)))
 

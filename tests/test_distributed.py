@@ -175,8 +175,50 @@ def test_rank_0s_error_ends_every_rank_with_its_message(
         assert node.returncode == 1
 
 
-def test_a_rank_that_fails_does_not_wait_to_leave_the_group(ppo, small, monkeypatch):
+def test_no_thread_of_the_group_outlives_a_run(torchrun):
+    """One that frees a tensor while Python exits aborts the process, though only now and then."""
+    Path("job.py").write_text(f"""
+import os, sys; sys.path[:0] = [{str(ROOT)!r}, {str(ROOT / "tests")!r}]
+import helpers, pytest, ppo_discrete as ppo
+def threads():
+    return os.popen("cat /proc/%d/task/*/comm" % os.getpid()).read().count("gloo")
+def none_left():  # Linux lists a thread for a moment after it has ended
+    helpers.wait_for(lambda: threads() == 0, seconds=10)
+args = ppo.Args(num_envs=16, num_steps=8, total_timesteps=256, cuda=False, run_dir="run")
+during = []
+ppo.train(args, None, lambda _: during.append(threads()))  # compiled
+assert all(during)  # rank 1 gets no calls
+none_left()
+ppo.train(ppo.Args(resume="run"))  # finished
+none_left()
+with pytest.raises(ppo.RunError, match="already holds a run"):
+    ppo.train(args)
+none_left()
+with pytest.raises((ZeroDivisionError, RuntimeError)):  # rank 0 fails, and rank 1 loses it
+    ppo.train(ppo.Args(resume="run", total_timesteps=512), None, lambda _: 1 / 0)
+""")
+    python(*torchrun, "--nproc-per-node=2", "job.py")
+
+
+def test_compiled_code_notices_a_group_that_comes_and_goes(ppo, monkeypatch):
+    def telling(graph, examples):  # in place of the sum, it returns whether the ranks would talk
+        return lambda x: [torch.tensor("all_reduce" in graph.code)]
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    talks = torch.compile(lambda x: ppo.sum_over_processes(x + 1), backend=telling, fullgraph=True)
+    assert not talks(torch.ones(1))
+    torch.distributed.init_process_group("gloo", None, None, 1, 0, torch.distributed.HashStore())
+    try:
+        assert talks(torch.ones(1))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert not talks(torch.ones(1))
+
+
+def test_a_rank_that_fails_on_a_gpu_does_not_wait_to_leave_the_group(ppo, small, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(ppo, "pick_device", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
     dist = mock.Mock(is_initialized=lambda: False, rendezvous=lambda _: iter([(mock.Mock(), 0, 2)]))
     monkeypatch.setattr(ppo, "dist", dist)
     with pytest.raises(ZeroDivisionError), ExitStack() as cleanup:

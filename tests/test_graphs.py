@@ -4,6 +4,7 @@ import pytest
 import replay
 import torch
 import torch._inductor.compile_fx
+import torch.distributed as dist
 from helpers import assert_same, both, checkpoint, curve, edited
 
 ON_A_CPU = 'device.type == "cuda" and args.cuda_graphs', "args.cuda_graphs"
@@ -32,6 +33,19 @@ def test_so_does_one_with_generated_kernels(ppo, small, monkeypatch):
     with torch._inductor.config.patch({"fallback_random": True, "cpp.vec_isa_ok": True}):
         runs = with_and_without(ppo, small, monkeypatch, MOVES_MID_RUN, fuse=True, optimizer="adam")
     torch.testing.assert_close(*runs, atol=1e-3, rtol=1e-3)
+
+
+def test_a_graph_holds_the_sums_over_ranks(ppo, small, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    replay.install(monkeypatch, False)
+    copy = edited(ppo, ON_A_CPU)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        copy.train(small(copy, compile=True, run_dir="group", **SIZES))
+    finally:
+        dist.destroy_process_group()
+    copy.train(small(copy, compile=True, run_dir="alone", **SIZES))
+    assert_same(checkpoint("alone")["agent"], checkpoint("group")["agent"])
 
 
 def test_edits_reach_a_graph_that_was_already_recorded(ppo, small, monkeypatch):
