@@ -505,8 +505,9 @@ def mean_over_valid(sums: Tensor, valid: Tensor) -> Tensor:
 
 def sum_over_processes(x: Tensor) -> Tensor:
     """x, or its sum over all processes if several train together under torchrun."""
-    if dist.get_pg_count():  # they form a group. Compiled code only names it, so it can be freed
-        dist.all_reduce(x, group="0" if torch.compiler.is_dynamo_compiling() else None)
+    if dist.get_pg_count():  # they form a group. Compiled code gets only its name, so it can end
+        name: Any = "0" if torch.compiler.is_dynamo_compiling() else None
+        dist.all_reduce(x, group=name)
     return x
 
 
