@@ -498,7 +498,8 @@ def mean_over_valid(sums: Tensor, valid: Tensor) -> Tensor:
 
 def sum_over_processes(x: Tensor) -> Tensor:
     """x, or its sum over all processes if several train together under torchrun."""
-    if dist.get_pg_count():  # they form a group. Compiled code gets only its name, so it can end
+    if dist.get_pg_count():  # the processes form a group, which torch names "0"
+        # Compiled code gets the name: given the group itself, it would never let go of it.
         name: Any = "0" if torch.compiler.is_dynamo_compiling() else None
         dist.all_reduce(x, group=name)
     return x
@@ -1437,7 +1438,7 @@ def enter_process(args: Args, cleanup: ExitStack) -> None:
         with polite_workers():
             patience = timedelta(days=1)  # the others wait while rank 0 evaluates
             dist.init_process_group("nccl" if nccl else "gloo", None, patience, world, rank, store)
-        # A group left alive can crash Python's exit. But after an error, ending NCCL's could hang.
+        # End the group, or Python's exit may crash. But not after an error on NCCL: that can hang.
         cleanup.push(lambda error, *_: None if error and nccl else dist.destroy_process_group())
         threads = cores()  # torchrun would leave each rank one thread
     cleanup.enter_context(torch_threads(min(cores(), threads)))
