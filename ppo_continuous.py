@@ -6,17 +6,21 @@ python ppo_continuous.py --env-id HalfCheetah-v4    # any task with a Box of act
 
 from __future__ import annotations
 
-import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, partial, reduce
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cache, cached_property, partial, reduce
 from itertools import islice, pairwise
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, get_type_hints
+from math import ceil, inf, nan, prod
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeAlias, get_type_hints
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn import Buffer
+from torch.nn.functional import pad
 
 # ==== Part 1. PPO =================================================================================
 #
@@ -31,12 +35,12 @@ from torch import Tensor, nn
 #
 # The ratio π/π_old measures how near for one action, and the KL divergence, or KL, for all of them.
 #
-# Part 1 is the loop, then each step. It is all that you need to learn PPO, or to change its `loss`.
+# Part 1 is the loop, then each step. It is all that you need to learn PPO, or to change a loss.
 # Part 2, Components, is what they call: the networks, the optimiser and the normalisers.
 # Part 3, Running, is defaults, speed, environments, evaluation, checkpoints and logs.
 
 
-@dataclasses.dataclass(kw_only=True)
+@dataclass(kw_only=True)
 class Args:
     """Train a policy with PPO. Images and a few tasks have other defaults: see `default_table`."""
 
@@ -44,7 +48,7 @@ class Args:
     total_timesteps: Positive = 5e6  # environment steps, rounded up to whole batches
     clip_coef: Weight = 0.2  # ε: stop pushing an action once its ratio is beyond 1 ± ε
     norm_adv: bool = True  # standardise each batch's advantages, to mean 0 and deviation 1
-    max_grad_norm: Positive = 1.0  # longer gradients are shortened to this
+    max_grad_norm: Positive = 1.0  # a network's gradient is shortened to at most this length
     anneal_lr: bool = True  # lower the learning rate linearly to 0
 
     # <<< Only in this script, down to >>>. Each None gets the default for the task.
@@ -63,7 +67,6 @@ class Args:
     # A first reading can skip from here to `ppo`.
 
     adaptive_kl: Weight | None = None  # adapt the learning rate to this KL; 0 is off. Default: 0.03
-    level_values: Switch = None  # add a constant to V if it was too low on average. Default: on
     fence_coef: Weight | None = None  # weight of a penalty on π straying out of range. Default: 1
     optimizer: Literal["adam", "muon"] | None = None  # turns a gradient into a step. Default: muon
     # >>>
@@ -78,7 +81,7 @@ class Args:
     torch_deterministic: bool = True  # ask cuDNN for reproducible convolutions
 
     seed: Natural = 1  # seeds the weights, the actions and the environments
-    env_kwargs: Pairs = dataclasses.field(default_factory=dict)  # for the environment's constructor
+    env_kwargs: Pairs = field(default_factory=dict)  # for the environment's constructor
     exp_name: str | None = None  # part of the default folder's name. Default: the script's name
     run_dir: str | None = None  # the run's folder. Default: a new one under runs/
     eval_episodes: Natural = 100  # episodes in the closing evaluation; 0 turns all evaluation off
@@ -88,13 +91,6 @@ class Args:
     resume: Name | None = None  # go on with the run in this folder; flags override its settings
     init_from: Name | None = None  # start a new run from the weights in this folder
     evaluate: Name | None = None  # score the policy in this folder, without training
-    _named: dataclasses.InitVar[Named] = None  # not a flag: see `__new__`
-
-    def __new__(cls, _named: Named = None, **given: object) -> Args:
-        """Note which settings were passed. On a resume, those override the saved ones."""
-        args = super().__new__(cls)
-        vars(args)["_named"] = frozenset(given) if _named is None else _named
-        return args
 
 
 @torch.no_grad()  # only `learn` needs gradients, and it turns them on
@@ -106,31 +102,20 @@ def ppo(
     fast: Fast = lambda function: function,  # fast(f) does what f does, but compiled
     step: int = 0,  # environment steps so far
     rate_factor: float = 1.0,  # multiplies the learning rate
-) -> Generator[Iteration, None, None]:
+) -> Iterator[Iteration]:
     """The training loop. It yields after each iteration, so that its caller can log and save."""
     # The rollout holds one batch of play. It is allocated once, on the networks' device.
     rollout, groups = allocate(networks, pools, args.num_steps)  # a group wraps a pool
-    args = TensorArgs(args, rollout.obs.device)  # lets a coefficient change without recompiling
+    args = TensorSettings(args, rollout.obs.device)  # a coefficient can change without recompiling
+    schedule = Schedule(args, optimizer, step, rate_factor)  # of the learning rate
     while step < args.total_timesteps:
-        args.progress = step / args.total_timesteps  # from 0 to 1, for schedules in the loss
-        learning_rate = annealed(args.learning_rate, step, args) * rate_factor
-        optimizer.learning_rate.fill_(learning_rate)
-
         collect(networks, groups, rollout, fast)  # 1. play π, which from here on is π_old
-        # Beyond PPO: if nothing in this batch could have gone better, set the rate to 0.
-        learns = fast(pause_if_flawless)(networks, optimizer, rollout) if args.adaptive_kl else True
-        if args.level_values:  # an option beyond PPO: raise V everywhere if it was too low
-            fast(level_values)(networks, rollout, args)
         fast(estimate_advantages)(rollout, args)  # 2. judge each action
-        fast(update_value_normaliser)(networks, rollout)  # V's network works in standardised units
-        losses, ratio = update(networks, optimizer, rollout, args, fast)  # 3. move π, but not far
-        fast(update_obs_normaliser)(networks, rollout, learns)  # inputs are standardised too
+        kl, log = update(networks, optimizer, rollout, args, fast)  # 3. move π, but not far
 
-        scalars = as_scalars(losses, fast(rollout_stats)(rollout), optimizer.learning_rate)
-        # Raise the learning rate if π moved too little, and lower it if π moved too much.
-        rate_factor = adapt_to_kl(rate_factor, scalars, step, args)
         step += args.num_envs * args.num_steps
-        yield Iteration(step, rate_factor, scalars, ratio, rollout)
+        schedule.advance(step, kl)  # the next learning rate
+        yield Iteration(step, schedule.factor, log, rollout)
 
 
 # ---- Step 1. Collect a rollout -------------------------------------------------------------------
@@ -155,9 +140,11 @@ class Rollout(NamedTuple):
     value: Tensor  # V(s) when the step was played
     reward: Tensor  # r
     terminated: Tensor  # this step won or lost the game, so no more reward can come
+    sign: Tensor  # 1; but −1 in a game of two if the opponent moves next, whose gain is our loss
     valid: Tensor  # other rows stay in, so that shapes never change, but they count for nothing
     advantage: Tensor  # A, how much better the action did than V(s) expected
     target: Tensor  # what V(s) should have been
+    log_ratio: Tensor  # log π(a|s) / π_old(a|s), when the update last saw the row
 
     def flat(self) -> Rollout:
         """The same memory as one long table, in which step t of environment e is row t·envs + e."""
@@ -174,7 +161,7 @@ def collect(networks: ActorCritic, groups: Sequence[Group], rollout: Rollout, fa
                 action = fast(act)(networks, table, group.rows[t], group.observe(t))
                 if t < steps:  # the last row is only there for its value
                     group.start_step(action)
-    rollout.reward[:-1], rollout.terminated[:-1], rollout.valid[:-1] = outcomes_of(groups)
+    store_outcomes(groups, rollout)  # its reward, terminated, sign and valid
 
 
 def act(networks: ActorCritic, table: Rollout, rows: Tensor, obs: Tensor) -> Tensor:
@@ -185,7 +172,7 @@ def act(networks: ActorCritic, table: Rollout, rows: Tensor, obs: Tensor) -> Ten
     table.action[rows] = action
     table.log_prob[rows] = policy.log_prob(action)
     table.value[rows] = networks.value_norm.undo(value)  # from standardised units to the reward's
-    return networks.actions.for_env(action)
+    return networks.actor.actions.for_env(action)
 
 
 # ---- Step 2. Estimate the advantages -------------------------------------------------------------
@@ -194,27 +181,22 @@ def act(networks: ActorCritic, table: Rollout, rows: Tensor, obs: Tensor) -> Ten
 def estimate_advantages(rollout: Rollout, args: Settings) -> None:
     """Generalised advantage estimation (arXiv:1506.02438): A[t] = δ[t] + γλ·A[t+1].
 
-    δ is by how much one step beat V's forecast. An action also gets credit for the δ of later
-    steps. A larger λ reaches further ahead, which relies less on V, but is noisier.
+    The temporal-difference error δ is by how much one step beat V's forecast. An action also gets
+    credit for later δ. A larger λ reaches further ahead, which relies less on V, but is noisier.
     """
-    delta = td_error(rollout, args.gamma)
+    discount = args.gamma * rollout.sign
+    # At a time limit the game could have gone on, so only a termination drops V(s').
+    next_value = rollout.value.roll(-1, 0).where(~rollout.terminated, 0)
+    td_error = (rollout.reward + discount * next_value - rollout.value).where(rollout.valid, 0)
     goes_on = rollout.valid & ~rollout.terminated  # the sum stops where an episode does
-    decay = args.gamma * args.gae_lambda * goes_on
+    decay = discount * args.gae_lambda * goes_on
     advantage = rollout.advantage  # its last row stays 0
-    for t in reversed(range(len(delta))):
-        advantage[t] = delta[t] + decay[t] * advantage[t + 1]
+    for t in reversed(range(len(advantage) - 1)):
+        advantage[t] = td_error[t] + decay[t] * advantage[t + 1]
     rollout.target.copy_(rollout.value + advantage)  # V's label: its forecast, corrected by A
     if args.norm_adv:
-        mean, std = mean_and_std(moments(advantage, rollout.valid))
-        advantage[:-1] = (advantage[:-1] - mean) / std
-
-
-def td_error(rollout: Rollout, gamma: Tensor) -> Tensor:
-    """The temporal-difference error of each step: δ = r + γV(s') − V(s)."""
-    # At a time limit the game could have gone on, so only a termination drops V(s').
-    next_value = rollout.value[1:].where(~rollout.terminated[:-1], 0)
-    delta = rollout.reward[:-1] + gamma * next_value - rollout.value[:-1]
-    return delta.where(rollout.valid[:-1], 0)
+        _, mean, std = moments(advantage, rollout.valid)
+        advantage[:-1] = ((advantage[:-1] - mean) / std).where(std > 0, 0)
 
 
 # ---- Step 3. Update the networks -----------------------------------------------------------------
@@ -222,54 +204,68 @@ def td_error(rollout: Rollout, gamma: Tensor) -> Tensor:
 
 def update(
     networks: ActorCritic, optimizer: Optimizer, rollout: Rollout, args: Settings, fast: Fast
-) -> tuple[dict[str, Tensor], Tensor]:
-    """Learn from the rollout. Returns the last epoch's mean losses and last minibatch's ratios."""
-    table = rollout.flat()
+) -> tuple[Tensor, Log]:
+    """Learn from the rollout. Returns the KL by which π moved, and the numbers to log."""
+    fast(update_value_normaliser)(networks, rollout)  # V's network works in standardised units
+    if args.adaptive_kl:
+        fast(set_pace)(optimizer, rollout)  # slow the actor if the advantages are only noise
+    gradient_step = partial(fast(learn), networks, optimizer, rollout, args)
     for _ in range(args.update_epochs):
         minibatches = shuffled_minibatches(rollout, args.num_minibatches)
-        logs = [fast(learn)(networks, optimizer, table, rows, args) for rows in minibatches]
-        if args.target_kl and mean_of_logs(logs, rollout.valid)["approx_kl"] > args.target_kl:
+        log = fast(run_epoch)(gradient_step, minibatches)  # one step on each minibatch
+        if args.target_kl and approx_kl(rollout) > args.target_kl:
             break
-    return mean_of_logs(logs, rollout.valid), logs[-1].ratio
+    fast(update_obs_normaliser)(networks, rollout, optimizer.pace)  # last, since it changes π
+    return fast(summarise)(log, rollout, optimizer)
 
 
 def learn(
-    networks: ActorCritic, optimizer: Optimizer, table: Rollout, rows: Tensor, args: Settings
+    networks: ActorCritic,
+    optimizer: Optimizer,
+    rollout: Rollout,
+    args: Settings,
+    rows: Tensor,
+    learners: Names = ("actor", "critic", "shared"),  # or one alone, on a thread of its own
 ) -> Log:
-    """One gradient step on these rows of the table."""
-    batch = minibatch(table, rows, networks.value_norm)  # standardises `value` and `target`
+    """One gradient step on these rows of the rollout."""
+    batch = minibatch(rollout, rows, networks.value_norm)  # standardises `value` and `target`
+    losses = []
     with torch.enable_grad():
-        total, logged = loss(networks, batch, args)
-        gradient = gradient_of_mean(total, batch.valid, optimizer.weights)  # as one long vector
-    shorten = (args.max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1)  # as clip_grad_norm_
-    optimizer.step(gradient * shorten)
-    return log_of(logged, batch.valid)
+        state = networks.encode(batch.obs)  # s, as both networks read it
+        if "actor" in learners:
+            loss, log_ratio = actor_loss(networks.actor, state, batch, args)
+            rollout.log_ratio.view(-1)[rows] = log_ratio.detach()
+            losses.append(loss)
+        if "critic" in learners:
+            losses.append(critic_loss(networks.critic, state, batch, args))
+        gradients = gradients_of_mean(losses, batch.valid, optimizer.weights, learners)
+    optimizer.step({name: clip_norm(x, args.max_grad_norm) for name, x in gradients.items()})
+    return log_of(losses, batch.valid)
 
 
-def loss(networks: ActorCritic, batch: Rollout, args: Settings) -> tuple[Tensor, dict[str, Tensor]]:
-    """What to minimise, and what to log as losses/NAME. Each tensor has one number per sample."""
-    policy, value = networks(batch.obs)  # `value` is standardised, as batch.target is
+def actor_loss(actor: Actor, state: State, batch: Rollout, args: Settings) -> tuple[Loss, Tensor]:
+    """What the actor minimises, and its log ratios. Each tensor has one number per sample."""
+    policy = actor(state)
     log_prob = policy.log_prob(batch.action)
     log_ratio = (log_prob - batch.log_prob).where(batch.valid, 0)
     ratio = log_ratio.exp()  # π(a|s) / π_old(a|s): how much likelier a has become
     policy_loss = -objective(log_prob, ratio, batch.advantage, args)
     entropy = policy.entropy()  # how random π is. A bonus for it keeps π exploring
+    total = policy_loss - args.ent_coef * entropy
+    total = total + policy.penalty(args)  # keeps continuous actions in range; 0 for discrete ones
+    logged = {"policy_loss": policy_loss, "entropy": entropy}  # each gets a curve, losses/NAME
+    logged["clipfrac"] = ((ratio - 1).abs() > args.clip_coef).float()  # the share beyond 1 ± ε
+    return Loss(total, logged), log_ratio
+
+
+def critic_loss(critic: Critic, state: State, batch: Rollout, args: Settings) -> Loss:
+    """What the critic minimises: the squared error of V."""
+    value = critic(state)
     value_loss = 0.5 * (value - batch.target) ** 2
     if args.clip_vloss:
         clipped = value.clamp(batch.value - args.clip_coef, batch.value + args.clip_coef)
         value_loss = torch.maximum(value_loss, 0.5 * (clipped - batch.target) ** 2)
-    total = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
-    total = total + policy.penalty(args)  # keeps continuous actions in range; 0 for discrete ones
-    logged = {
-        "policy_loss": policy_loss,
-        "value_loss": value_loss,
-        "entropy": entropy,
-        "approx_kl": ratio - 1 - log_ratio,  # its mean estimates the KL: joschu.net/blog/kl-approx
-        "old_approx_kl": -log_ratio,  # a simpler, noisier estimate
-        "clipfrac": ((ratio - 1).abs() > args.clip_coef).float(),  # the share beyond 1 ± ε
-        "ratio": ratio,
-    }
-    return total, logged
+    return Loss(args.vf_coef * value_loss, {"value_loss": value_loss})
 
 
 def objective(log_prob: Tensor, ratio: Tensor, advantage: Tensor, args: Settings) -> Tensor:
@@ -290,6 +286,14 @@ def objective(log_prob: Tensor, ratio: Tensor, advantage: Tensor, args: Settings
 
 # ==== Part 2. Components ==========================================================================
 
+Function = Callable[..., Any]
+Fast = Callable[[Function], Function]  # see `accelerator`
+Info = dict[str, Any]
+Scalars = dict[str, float]  # by their tags in TensorBoard
+Names = Sequence[str]
+Sizes = Sequence[int]
+Tensors = Sequence[Tensor]
+
 # ---- The actor and the critic --------------------------------------------------------------------
 
 
@@ -304,44 +308,39 @@ class ActorCritic(nn.Module):
         self,
         obs_size: int,  # of the vector
         actions: Actions,
-        hidden_sizes: Sequence[int],
+        hidden_sizes: Sizes,
         encoders: Sequence[Any] = (),  # one per image; each has .pixels inputs, .features outputs
         seen: slice = slice(None),  # the inputs that the actor sees; the critic sees them all
     ) -> None:
         super().__init__()
         self.obs_size = obs_size
-        self.seen = seen
         self.pixels = [encoder.pixels for encoder in encoders]
         self.bf16 = False  # whether a CPU runs the hidden layers in the faster, coarser bfloat16
-        self.actions = actions
         self.encoders = nn.ModuleList(encoders)
         self.obs_norm = Normaliser(obs_size)
         inputs = range(sum(encoder.features for encoder in encoders) + obs_size)
-        actor_sizes = len(inputs[seen]), *hidden_sizes
-        critic_sizes = len(inputs), *hidden_sizes
-        self.actor = mlp(*actor_sizes)
-        self.critic = mlp(*critic_sizes)
-        # Small weights make π start almost the same in every state. V starts at 0, so that all
-        # advantages are 0 until the first reward, and π does not follow the noise of a random V.
-        self.actor_head = layer(Linear(actor_sizes[-1], actions.outputs), gain=0.01)
-        # With images V starts random: a zero head would pass no gradient to the shared encoder.
-        self.critic_head = layer(Linear(critic_sizes[-1], 1), gain=1 if encoders else 0)
+        self.actor = Actor([len(inputs[seen]), *hidden_sizes], actions, seen)
+        # V starts at 0, so that π does not follow the noise of a random V before the first reward.
+        # With images it starts random: a head of zeros would pass no gradient to the encoder.
+        self.critic = Critic([len(inputs), *hidden_sizes], gain=1 if encoders else 0)
         self.value_norm = Normaliser(1)  # so that rewards of any size are learnt alike
-        self.outcomes = Normaliser(2)  # tracks rewards and terminations, for `pause_if_flawless`
+
+    @property
+    def device(self) -> torch.device:
+        return self.value_norm.mean.device
 
     def forward(self, obs: Tensor) -> tuple[Policy, Tensor]:
-        actor, critic = self.features(obs)
-        policy = self.actions(self.actor_head(actor), self.vector(obs))
-        return policy, self.critic_head(critic).squeeze(1)
+        state = self.encode(obs)
+        return self.actor(state), self.critic(state)
 
-    def features(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs of the actor's last hidden layer, and of the critic's."""
+    def encode(self, obs: Tensor) -> State:
         images = obs[:, : sum(self.pixels)].split(self.pixels, 1) if self.pixels else ()
-        vector = self.obs_norm(self.vector(obs)).clamp(-10, 10)  # no outlier may swamp the rest
         with torch.autocast("cpu", torch.bfloat16, enabled=self.bf16):
             encoded = [encoder(x) for encoder, x in zip(self.encoders, images, strict=True)]
-            x = torch.cat([*encoded, vector], 1)
-            return self.actor(x[:, self.seen]).float(), self.critic(x).float()
+        vector = self.vector(obs)
+        scaled = self.obs_norm(vector).clamp(-10, 10)  # no outlier may swamp the rest
+        inputs = torch.cat([*encoded, scaled], 1)
+        return State(inputs.bfloat16() if self.bf16 else inputs, vector)
 
     def vector(self, obs: Tensor) -> Tensor:
         """The row's vector as floats. In a uint8 row, each float is stored as its 4 raw bytes."""
@@ -349,6 +348,41 @@ class ActorCritic(nn.Module):
         if x.dtype == torch.uint8 and self.obs_size:
             return x.clone(memory_format=torch.contiguous_format).view(torch.float32)
         return x.float()
+
+
+class State(NamedTuple):
+    inputs: Tensor  # each image's features, then the standardised vector
+    vector: Tensor  # as it was observed. It begins with the mask of legal moves, if there is one
+
+
+class Actor(nn.Module):
+    def __init__(self, sizes: Sizes, actions: Actions, seen: slice) -> None:
+        super().__init__()
+        self.seen = seen
+        self.actions = actions
+        self.layers = mlp(*sizes)
+        # Small weights make π start almost the same in every state.
+        self.head = layer(Linear(sizes[-1], actions.outputs), gain=0.01)
+
+    def forward(self, state: State) -> Policy:
+        features = hidden(self.layers, state.inputs[:, self.seen])
+        return self.actions(self.head(features), state.vector)
+
+
+class Critic(nn.Module):
+    def __init__(self, sizes: Sizes, gain: float) -> None:
+        super().__init__()
+        self.layers = mlp(*sizes)
+        self.head = layer(Linear(sizes[-1], 1), gain)
+
+    def forward(self, state: State) -> Tensor:
+        return self.head(hidden(self.layers, state.inputs)).squeeze(1)
+
+
+def hidden(layers: nn.Module, x: Tensor) -> Tensor:
+    """Run the hidden layers at the precision of their input. The heads always get float32."""
+    with torch.autocast("cpu", torch.bfloat16, enabled=x.dtype == torch.bfloat16):
+        return layers(x).float()
 
 
 def mlp(*sizes: int) -> nn.Sequential:
@@ -370,7 +404,8 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.out_features <= 4 and torch.compiler.is_dynamo_compiling():
-            return (x[..., None, :] * self.weight).sum(-1) + self.bias  # compiles to faster code
+            outputs = torch.stack([(x * row).sum(-1) for row in self.weight])  # compiles better
+            return outputs.movedim(0, -1) + self.bias
         # Storing the weights column by column gives the same result, and a faster backward pass.
         weight = self.weight.T.contiguous().T if self.in_features <= 32 else self.weight
         return nn.functional.linear(x, weight, self.bias)
@@ -397,14 +432,14 @@ class Actions(nn.Module):
     def __init__(self, low: Tensor, high: Tensor) -> None:
         super().__init__()
         self.outputs = low.numel()  # how many numbers the actor must give
-        self.low = nn.Buffer(low)
-        self.high = nn.Buffer(high)
+        self.low = Buffer(low)
+        self.high = Buffer(high)
         # Map the policy's [−1, 1] onto [low, high]. Bounds such as ±1e6, or 0 and 1e10, stand for
         # no bounds. Then start from the allowed action that is nearest to 0, and on its scale.
         self.bounded = (high - low < 1e10) & ((low > -5e5) | (high < 5e5))
         nearest = torch.zeros_like(low).clamp(low, high)
-        self.centre = nn.Buffer(((high + low) / 2).where(self.bounded, nearest))
-        self.radius = nn.Buffer(((high - low) / 2).where(self.bounded, nearest.abs().clamp(min=1)))
+        self.centre = Buffer(((high + low) / 2).where(self.bounded, nearest))
+        self.radius = Buffer(((high - low) / 2).where(self.bounded, nearest.abs().clamp(min=1)))
         # The deviation σ is learnt, and is the same in every state. At its start of 0.6,
         # nine samples in ten fall within the bounds.
         self.log_std = nn.Parameter(torch.full((self.outputs,), -0.5))
@@ -416,6 +451,15 @@ class Actions(nn.Module):
         # Only the environment's copy is clipped: the ratio needs the action that was sampled.
         action = self.centre + self.radius * action.reshape(-1, *self.low.shape)
         return action.to(self.low.dtype).clamp(self.low, self.high)
+
+    def log_prob(self, policy: Policy, action: Tensor) -> Tensor:
+        """The log density of actions in the environment's units, as if none were clipped."""
+        radius = self.radius.flatten()
+        return policy.log_prob((action - self.centre.flatten()) / radius) - radius.log().sum()
+
+    def describe(self, policy: Policy) -> Info:
+        mean = self.centre + self.radius * policy.mean.view(-1, *self.low.shape)
+        return {"mean": mean, "std": self.radius * policy.log_std.exp().reshape_as(mean)}
 
 
 class Policy:
@@ -453,48 +497,84 @@ class Policy:
 
 # >>>
 
-# ---- Minibatches, their gradient and their logs --------------------------------------------------
-
-Settings: TypeAlias = Any  # has the fields of `Args`, and a value for each that needs one
-Fast: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]  # see `accelerator`
+# ---- Settings, minibatches, gradients and logs ---------------------------------------------------
 
 
-class TensorArgs:
-    """A copy of `Args` whose coefficients are tensors, which compiled code reads at every call."""
+class Settings(Args):
+    """`Args` once the task's defaults have taken the place of None."""
+
+    env_id: str
+    run_dir: str
+    num_envs: int
+    num_steps: int
+    update_epochs: int
+    num_minibatches: int
+    hidden_sizes: tuple[int, ...]
+    gamma: float
+    gae_lambda: float
+    vf_coef: float
+    ent_coef: float
+    learning_rate: float
+    progress: Tensor  # inside `ppo`, it goes from 0 to 1 over the run
+
+
+class TensorSettings(Settings):
+    """A copy whose coefficients are tensors, which compiled code reads at every call."""
 
     def __init__(self, args: Args, device: torch.device) -> None:
-        self._device = device
-        for field in dataclasses.fields(args):
-            setattr(self, field.name, getattr(args, field.name))
+        self.progress = torch.zeros((), dtype=torch.float32, device=device)
+        for name, value in asdict(args).items():
+            setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        others = "gamma", "gae_lambda", "max_grad_norm", "progress"
-        if value is not None and (name.endswith("_coef") or name in others):
-            value = torch.zeros((), device=self._device).fill_(value)
+        varies = name.endswith("_coef") or name in ("gamma", "gae_lambda", "max_grad_norm")
+        if varies and value is not None:
+            value = self.progress.clone().fill_(value)
         vars(self)[name] = value
 
 
-def shuffled_minibatches(rollout: Rollout, count: int) -> Sequence[Tensor]:
+def shuffled_minibatches(rollout: Rollout, count: int) -> Tensors:
     """Shuffled row numbers in equal parts, padded with a row that is never valid."""
     samples = rollout.valid[:-1].numel()
-    size = math.ceil(samples / count)
+    size = ceil(samples / count)
     return torch.randperm(size * count, device=rollout.obs.device).clamp(max=samples).split(size)
 
 
-def minibatch(table: Rollout, rows: Tensor, value_norm: Normaliser) -> Rollout:
+def run_epoch(gradient_step: Function, minibatches: Tensors) -> Log:
+    """Learn from each minibatch in turn. In a compiled run, `FastEpoch` takes its place."""
+    return added_up([gradient_step(rows) for rows in minibatches])
+
+
+def minibatch(rollout: Rollout, rows: Tensor, value_norm: Normaliser) -> Rollout:
     """These rows, with V and its target standardised as the critic's output is."""
-    batch = Rollout(*[x[rows] for x in table])
+    batch = Rollout(*[x[rows] for x in rollout.flat()])
     batch = batch._replace(value=value_norm(batch.value), target=value_norm(batch.target))
     # Rows that are not valid may hold NaN, which would survive a weight of 0, so they are zeroed.
     unused = ~batch.valid
     return Rollout(*[x.masked_fill(unused.view(-1, *[1] * (x.ndim - 1)), 0) for x in batch])
 
 
-def gradient_of_mean(losses: Tensor, valid: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    """The gradient of the valid rows' mean loss: that of each weight, end to end."""
-    total = losses.expand_as(valid).where(valid, 0).sum()  # expand_as refuses a wrong shape
-    gradients = torch.autograd.grad(total, weights, materialize_grads=True)  # 0 if a weight is idle
-    return mean_over_valid(torch.cat([x.detach().flatten() for x in gradients]), valid)
+class Loss(NamedTuple):
+    total: Tensor  # to minimise
+    logged: dict[str, Tensor]  # only for the curves: training does not depend on it
+
+
+def gradients_of_mean(
+    losses: list[Loss], valid: Tensor, weights: dict[str, list[Tensor]], learners: Names
+) -> dict[str, Tensor]:
+    """For each learner, the gradient of the valid rows' mean loss, as one long vector."""
+    # expand_as refuses a loss that has neither one number for each row nor one for all.
+    total = sum(loss.total.expand_as(valid).where(valid, 0).sum() for loss in losses)
+    names = [name for name in weights if name in learners]
+    trained = [x for name in names for x in weights[name]]
+    gradients = torch.autograd.grad(total, trained, materialize_grads=True)  # 0 if a weight is idle
+    mean = mean_over_valid(torch.cat([x.detach().flatten() for x in gradients]), valid)
+    sizes = [sum(x.numel() for x in weights[name]) for name in names]
+    return dict(zip(names, mean.split(sizes), strict=True))
+
+
+def clip_norm(gradient: Tensor, longest: float) -> Tensor:
+    return gradient * (longest / (gradient.norm() + 1e-6)).clamp(max=1)
 
 
 def mean_over_valid(sums: Tensor, valid: Tensor) -> Tensor:
@@ -513,36 +593,46 @@ def sum_over_processes(x: Tensor) -> Tensor:
 
 
 class Log(NamedTuple):
-    """What `loss` logged for one minibatch."""
+    """Named numbers. They share one tensor, so that a GPU hands them over in one read."""
 
     names: list[str]
-    sums: Tensor  # one for each name, over the valid rows
-    ratio: Tensor  # of each row, for a histogram; NaN in rows that are not valid
+    values: Tensor
 
 
-def log_of(logged: dict[str, Tensor], valid: Tensor) -> Log:
-    names = [name for name in logged if name != "ratio"]
-    table = torch.stack([logged[name].expand_as(valid) for name in names])
-    return Log(names, table.where(valid, 0).sum(1), logged["ratio"].where(valid, torch.nan))
+def log_of(losses: list[Loss], valid: Tensor) -> Log:
+    """Each logged value's sum over the valid rows."""
+    logged = {name: x for loss in losses for name, x in loss.logged.items()}
+    # `valid` goes first and is dropped again, since there may be nothing else to stack.
+    table = torch.stack([valid.float(), *[x.expand_as(valid) for x in logged.values()]])[1:]
+    return Log([f"losses/{name}" for name in logged], table.where(valid, 0).sum(1))
 
 
-def mean_of_logs(logs: Sequence[Log], valid: Tensor) -> dict[str, Tensor]:
-    means = mean_over_valid(reduce(torch.add, [log.sums for log in logs]), valid)
-    return dict(zip(logs[0].names, means, strict=True))
+def added_up(logs: list[Log]) -> Log:
+    return Log(logs[0].names, torch.stack([log.values for log in logs]).sum(0))
 
 
-def rollout_stats(rollout: Rollout) -> dict[str, Tensor]:
-    columns = torch.stack([rollout.reward, rollout.target, rollout.target - rollout.value], 2)
-    mean, std = mean_and_std(moments(columns, rollout.valid))
-    explained = 1 - (std[2] / std[1]) ** 2  # 1 if V predicted the targets, 0 if it knew nothing
-    return {"charts/reward_per_step": mean[0], "losses/explained_variance": explained}
+def approx_kl(rollout: Rollout) -> Tensor:
+    """How far π has moved, by the mean of ratio − 1 − log ratio (joschu.net/blog/kl-approx)."""
+    terms = rollout.log_ratio.expm1() - rollout.log_ratio  # 0 in rows that are not valid
+    return mean_over_valid(terms.sum()[None], rollout.valid)[0]
 
 
-def as_scalars(losses: dict[str, Tensor], more: dict[str, Tensor], lr: Tensor) -> dict[str, float]:
-    """Plain numbers by their tags in TensorBoard, with one read from the device."""
-    tensors = more | {f"losses/{name}": x for name, x in losses.items()}
-    tensors["charts/learning_rate"] = lr
-    return dict(zip(tensors, torch.stack([*tensors.values()]).tolist(), strict=True))
+def summarise(epoch: Log, rollout: Rollout, optimizer: Optimizer) -> tuple[Tensor, Log]:
+    """The KL, and a log of the last epoch's mean losses and of the rollout."""
+    kl = approx_kl(rollout)
+    columns = [rollout.reward, rollout.log_ratio, rollout.target, rollout.target - rollout.value]
+    _, mean, std = moments(torch.stack(columns, 2), rollout.valid)
+    more = {
+        "charts/learning_rate": optimizer.learning_rate,
+        "charts/actor_pace": optimizer.pace,
+        "charts/reward_per_step": mean[0],
+        "losses/approx_kl": kl,
+        "losses/old_approx_kl": -mean[1],  # a simpler, noisier estimate
+        # 1 if V predicted the targets, and 0 if it knew nothing.
+        "losses/explained_variance": (1 - (std[3] / std[2]) ** 2).where(std[2] > 0, 0),
+    }
+    losses = mean_over_valid(epoch.values, rollout.valid)
+    return kl, Log([*epoch.names, *more], torch.cat([losses, torch.stack([*more.values()])]))
 
 
 class Iteration(NamedTuple):
@@ -550,9 +640,13 @@ class Iteration(NamedTuple):
 
     step: int
     rate_factor: float
-    scalars: dict[str, float]
-    ratio: Tensor  # of the last minibatch
+    log: Log
     rollout: Rollout  # which the next turn overwrites
+
+    @property
+    def scalars(self) -> Scalars:
+        """The log as plain numbers, by their tags in TensorBoard."""
+        return dict(zip(self.log.names, self.log.values.tolist(), strict=True))
 
 
 # ---- The optimiser and its learning rate ---------------------------------------------------------
@@ -564,188 +658,233 @@ class Optimizer(nn.Module):
     Unlike those of torch.optim, it compiles into one graph with the loss.
     """
 
-    def __init__(self, networks: nn.Module, muon: bool) -> None:
-        super().__init__()
-        self.weights: list[Tensor] = [x for x in networks.parameters() if x.requires_grad]
-        self.bf16 = False  # whether a CPU orthogonalises large matrices in bfloat16
-        self.blocks = True  # whether matrices of over a million weights are cut into blocks of rows
-        # A small product costs more to start than to compute, most of all on a GPU. So matrices of
-        # about the same size share a batch.
-        grain = 256 if self.weights[0].is_cuda else 8
-        self.batches: dict[tuple[int, ...], list[int]] = {}  # Muon's weights, by index
-        for i, weight in enumerate(self.weights):
-            if muon and weight.ndim > 1 and 1 < len(weight) < weight.numel():
-                short, long = sorted(weight.flatten(1).shape)  # a convolution has a row per filter
-                size = math.ceil(short / grain), math.ceil(long / grain / 16)
-                self.batches.setdefault(size, []).append(i)
-        self.sizes = [weight.numel() for weight in self.weights]
-        zeros = self.weights[0].new_zeros
-        self.mean = nn.Buffer(zeros(sum(self.sizes)))  # of about the last 10 gradients
-        self.square = nn.Buffer(zeros(sum(self.sizes)))  # mean square of about the last 1000
-        self.steps = nn.Buffer(zeros(()))
-        self.learning_rate = nn.Buffer(zeros(()))
+    bf16 = False  # whether a CPU orthogonalises large matrices in bfloat16
+    split_above = 2**20  # a matrix with more weights is orthogonalised 128 rows at a time
 
-    def step(self, gradient: Tensor) -> None:
-        """Descend `gradient`, which holds the gradients of all the weights, end to end."""
-        self.steps.add_(1)
-        # Both averages start at 0, and the divisions make up for that.
-        mean = self.mean.lerp_(gradient, 1 - 0.9) / (1 - 0.9**self.steps)
-        square = self.square.lerp_(gradient**2, 1 - 0.999) / (1 - 0.999**self.steps)
-        changes = [*(mean / (square.sqrt() + 1e-5)).split(self.sizes)]  # 1e-5 damps tiny gradients
-        # Muon uses Nesterov's momentum: the running mean, moved once more toward this gradient.
-        momentum = gradient.lerp(self.mean, 0.9).split(self.sizes)
-        for batch in self.batches.values():
-            blocks = [self.cut(momentum[i].view(len(self.weights[i]), -1)) for i in batch]
+    def __init__(self, networks: ActorCritic, muon: bool) -> None:
+        super().__init__()
+        self.muon = muon
+        self.weights = weights_by_learner(networks)
+        self.averages = nn.ModuleDict({name: Averages(x) for name, x in self.weights.items()})
+        self.learning_rate = Buffer(networks.value_norm.mean.new_zeros(()))
+        self.pace = self.learning_rate + 1  # multiplies the actor's rate: see `set_pace`
+        side = max(min(len(x), x[0].numel()) for x in networks.parameters() if x.ndim > 1)
+        self.identity = self.pace.expand(side).diag()  # for `orthogonalise`
+
+    def step(self, gradients: dict[str, Tensor]) -> None:
+        """Move these learners' weights. Each learner's gradients come as one long vector."""
+        weights, rates, changes, momenta = [], [], [], []
+        for name, gradient in gradients.items():
+            sizes = [x.numel() for x in self.weights[name]]
+            change, momentum = self.averages[name](gradient)
+            weights += self.weights[name]
+            rates += [self.learning_rate * (self.pace if name == "actor" else 1)] * len(sizes)
+            changes += change.split(sizes)
+            momenta += momentum.split(sizes)
+        for batch in muon_batches(weights) if self.muon else []:
+            pieces = [self.split(momenta[i].view(len(weights[i]), -1)) for i in batch]
             # A few directions dominate a matrix's gradient. Muon steps equally far in all.
-            even = orthogonalise([x for matrix in blocks for x in matrix], self.bf16)
+            even = orthogonalise([x for matrix in pieces for x in matrix], self.identity, self.bf16)
             # This factor gives the step the usual size of Adam's (arXiv:2502.16982).
             scaled = iter([0.2 * max(x.shape) ** 0.5 * x for x in even])
-            for i, matrix in zip(batch, blocks, strict=True):
+            for i, matrix in zip(batch, pieces, strict=True):
                 changes[i] = torch.cat([next(scaled) for _ in matrix])
-        pairs = zip(self.weights, changes, strict=True)
-        torch._foreach_sub_(self.weights, [self.learning_rate * x.reshape_as(w) for w, x in pairs])
+        each = zip(weights, rates, changes, strict=True)
+        torch._foreach_sub_(weights, [rate * x.reshape_as(weight) for weight, rate, x in each])
 
-    def cut(self, matrix: Tensor) -> Sequence[Tensor]:
-        """A very large matrix in blocks of rows, which are much quicker to orthogonalise."""
-        return matrix.split(128) if self.blocks and matrix.numel() > 2**20 else [matrix]
+    def split(self, matrix: Tensor) -> Tensors:
+        return matrix.split(128) if matrix.numel() > self.split_above else [matrix]
 
 
-def orthogonalise(matrices: Sequence[Tensor], bf16: bool = False) -> list[Tensor]:
+def weights_by_learner(networks: ActorCritic) -> dict[str, list[Tensor]]:
+    """The actor's own weights, the critic's own, and as "shared" any others, such as encoders."""
+    actor = set(networks.actor.parameters())
+    critic = set(networks.critic.parameters())
+    weights: dict[str, list[Tensor]] = {}
+    for x in networks.parameters():
+        name = "actor" if x in actor - critic else "critic" if x in critic - actor else "shared"
+        if x.requires_grad:
+            weights.setdefault(name, []).append(x)
+    return weights
+
+
+class Averages(nn.Module):
+    """The running averages of one learner's gradients."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        super().__init__()
+        self.mean = Buffer(weights[0].new_zeros(sum(x.numel() for x in weights)))
+        self.square = Buffer(self.mean.clone())
+        self.steps = Buffer(self.mean.new_zeros(()))
+
+    def forward(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """Take in a gradient. Returns Adam's step, and the momentum that Muon starts from."""
+        self.steps.add_(1)
+        # They cover about 10 and 1000 steps. Both start at 0, and the divisions make up for that.
+        mean = self.mean.lerp_(gradient, 1 - 0.9) / (1 - 0.9**self.steps)
+        square = self.square.lerp_(gradient**2, 1 - 0.999) / (1 - 0.999**self.steps)
+        # Muon uses Nesterov's momentum: the running mean, moved once more toward this gradient.
+        return mean / (square.sqrt() + 1e-5), gradient.lerp(self.mean, 0.9)
+
+
+def muon_batches(weights: list[Tensor]) -> list[list[int]]:
+    """The indices of the matrices, in batches of about one size."""
+    # A small product costs more to start than to compute, most of all on a GPU.
+    grain = 256 if weights[0].is_cuda else 8
+    batches: dict[tuple[int, int], list[int]] = {}
+    for i, weight in enumerate(weights):
+        if weight.ndim > 1 and 1 < len(weight) < weight.numel():
+            short, long = sorted(weight.flatten(1).shape)  # a convolution has a row per filter
+            size = ceil(short / grain), ceil(long / grain / 16)
+            batches.setdefault(size, []).append(i)
+    return [*batches.values()]
+
+
+def orthogonalise(matrices: Tensors, identity: Tensor, bf16: bool = False) -> list[Tensor]:
     """Each matrix with its singular values all brought near 1, by five Newton–Schulz steps."""
     # Transposing a tall matrix and padding with zeros change no result, and make one wide batch.
     wide = [m.T if len(m) > len(m.T) else m for m in matrices]
     rows = max(len(m) for m in wide)
     columns = max(len(m.T) for m in wide)
-    x = torch.stack([nn.functional.pad(m, (0, columns - len(m.T), 0, rows - len(m))) for m in wide])
+    x = torch.stack([pad(m, (0, columns - len(m.T), 0, rows - len(m))) for m in wide])
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     x = x.bfloat16() if bf16 and rows * columns > 2**14 else x
+    diagonal = 3.4445 * identity[:rows, :rows].to(x.dtype)
     for _ in range(5):
-        # x ← ax + b(xxᵀ)x + c(xxᵀ)²x, where a, b and c are tuned to lift small values fastest.
-        gram = x @ x.mT
-        x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        # x ← (a + b·xxᵀ + c·(xxᵀ)²)x, where a, b and c are tuned to lift small values fastest.
+        gram = x.bmm(x.mT)
+        x = diagonal.add(gram, alpha=-4.775).add(gram.bmm(gram), alpha=2.0315).bmm(x)
     pairs = zip(matrices, x.float(), strict=True)
     return [(y.T if len(m) > len(m.T) else y)[: len(m), : len(m.T)] for m, y in pairs]
 
 
-def annealed(value: float, step: int, args: Settings) -> float:
-    return value * (1 - step / args.total_timesteps) if args.anneal_lr else value
+def set_pace(optimizer: Optimizer, rollout: Rollout) -> None:
+    """Slow the actor while the advantages may be no more than V's errors.
 
-
-def adapt_to_kl(factor: float, scalars: dict[str, float], step: int, args: Settings) -> float:
-    """The next factor on the learning rate: larger while π moves by less KL than is wanted."""
-    if not (args.adaptive_kl and scalars["charts/learning_rate"]):
-        return factor
-    wanted = annealed(args.adaptive_kl, step, args)
-    # KL grows as the rate squared, so a square root would reach the goal at once. But KL is noisy,
-    # so take the fourth root. The factor grows at most 1.5× a call, and stays within 0.01 to 10.
-    change = min((wanted / max(scalars["losses/approx_kl"], 1e-12)) ** 0.25, 1.5)
-    ceiling = min(max(HIGHEST_RATE / args.learning_rate, 1), 10)
-    return min(max(factor * change, 0.01), ceiling)
-
-
-def pause_if_flawless(networks: ActorCritic, optimizer: Optimizer, rollout: Rollout) -> Tensor:
-    """Whether to learn: not if the task only pays for surviving, and this whole batch survived.
-
-    Such a batch shows no action to be better than another, so the rate is set to 0. Its advantages
-    are only V's errors, which would make π drift away from a solved task such as CartPole.
+    Adam and Muon take full steps however faint a gradient is, so noise would undo a learnt policy.
     """
-    past = networks.outcomes
-    before = past.sums[1, 1].clone()  # how many episodes terminated in earlier batches
-    past.update(torch.stack([rollout.reward, rollout.terminated.float()], 2), rollout.valid)
-    constant = past.std[0] < 1e-5 * past.mean[0]  # every step so far paid the same positive reward
-    learns = ~constant | (before == 0) | (past.sums[1, 1] > before)
-    optimizer.learning_rate.mul_(learns)
-    return learns
+    advantage = rollout.target - rollout.value
+    _, centre, _ = moments(advantage, rollout.valid)
+    _, means, _ = moments(torch.stack([advantage - centre, rollout.target], 2).abs(), rollout.valid)
+    spread, size = means
+    _, _, reward_spread = moments(rollout.reward, rollout.valid & ~rollout.terminated)
+    # Advantages are taken as real once they reach 1% of the returns, or if the rewards vary too.
+    pace = torch.maximum(100 * spread / size, 30 * reward_spread[0] / spread)
+    optimizer.pace.copy_(pace.nan_to_num(1).clamp(max=1))
+
+
+class Schedule:
+    """The learning rate falls over the run, and adapts so that π moves by the wanted KL."""
+
+    def __init__(self, args: Settings, optimizer: Optimizer, step: int, factor: float) -> None:
+        self.args = args
+        self.optimizer = optimizer
+        self.factor = factor if args.adaptive_kl else 1.0
+        self.move_to(step)
+
+    def advance(self, step: int, kl: Tensor) -> None:
+        if self.args.adaptive_kl and self.args.learning_rate:
+            kl, pace = torch.stack([kl, self.optimizer.pace]).tolist()
+            wanted = self.args.adaptive_kl * self.annealing
+            # KL grows as the rate squared, so a square root would reach the goal at once. But KL
+            # is noisy, so take the fourth root, and let the factor grow at most 1.5× a call. It
+            # rests while the actor is slowed, or it would undo that.
+            change = min((wanted / max(kl, 1e-12)) ** 0.25, 1.5) ** pace
+            ceiling = min(max(HIGHEST_RATE / self.args.learning_rate, 1), 10)
+            self.factor = min(max(self.factor * change, 0.01), ceiling)
+        self.move_to(step)
+
+    def move_to(self, step: int) -> None:
+        progress = step / self.args.total_timesteps
+        self.args.progress.fill_(progress)
+        self.annealing = 1 - progress if self.args.anneal_lr else 1
+        self.optimizer.learning_rate.fill_(self.args.learning_rate * self.annealing * self.factor)
 
 
 # ---- Normalisers ---------------------------------------------------------------------------------
 
 
-def update_obs_normaliser(networks: ActorCritic, rollout: Rollout, learns: Tensor | bool) -> None:
-    """Rescaling inputs changes π. So it waits until after `update`, and pauses when that does."""
-    networks.obs_norm.update(networks.vector(rollout.obs), rollout.valid & learns)
+def update_obs_normaliser(networks: ActorCritic, rollout: Rollout, pace: Tensor) -> None:
+    networks.obs_norm.update(networks.vector(rollout.obs), rollout.valid, pace)
 
 
 def update_value_normaliser(networks: ActorCritic, rollout: Rollout) -> None:
     """Fit it to the targets, and adjust the critic's head to keep V (PopArt, arXiv:1602.07714)."""
-    head = networks.critic_head
+    head = networks.critic.head
     norm = networks.value_norm
     weight = head.weight * norm.std
     bias = norm.undo(head.bias)
-    trained = norm.sums[0] > 0  # if not, a bias of 0 starts V near the targets' mean
+    trained = norm.batches > 0  # if not, a bias of 0 starts V near the targets' mean
     norm.update(rollout.target, rollout.valid)
-    head.weight.copy_(weight / norm.std)
+    head.weight.copy_((weight / norm.std).where(norm.std > 0, 0))
     head.bias.copy_(trained * norm(bias))
 
 
-def level_values(networks: ActorCritic, rollout: Rollout, args: Settings) -> None:
-    """Raise V by one amount in every state, toward the level at which δ averages 0.
-
-    A short rollout shows V only a few steps of reward, so its level would trail the policy by tens
-    of iterations. Until it caught up, ending an episode would look cheaper than it is.
-    """
-    # Raising V by 1 lowers a step's δ by 1 − γ, or by the whole 1 if the task ended there.
-    slope = (1 - args.gamma * ~rollout.terminated[:-1]) * rollout.valid[:-1]
-    sums = sum_over_processes(torch.stack([td_error(rollout, args.gamma).sum(), slope.sum()]))
-    shift = sums[0] / (sums[1] + 10)  # the 10 damps the shift if a batch is too small to trust
-    shift = shift.clamp(min=0)  # never lower V: an optimistic V makes π explore
-    rollout.value.add_(shift)
-    networks.value_norm.shift(shift)  # shifts V without changing a weight
-
-
 class Normaliser(nn.Module):
-    """Standardises each column by the mean and deviation of all the rows it was shown."""
+    """Standardises each column by its running mean and deviation. One that never moved gives 0."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.mean = nn.Buffer(torch.zeros(size))
-        self.std = nn.Buffer(torch.ones(size))
-        self.sums = nn.Buffer(torch.zeros(3, size, dtype=torch.float64))
+        self.mean = Buffer(torch.zeros(size))
+        self.std = Buffer(torch.ones(size))
+        self.batches = Buffer(torch.zeros(()))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / self.std
+        return (x - self.mean) / self.std.where(self.std > 0, inf)
 
     def undo(self, x: Tensor) -> Tensor:
         return x * self.std + self.mean
 
-    def update(self, x: Tensor, valid: Tensor) -> None:
-        mean, std = mean_and_std(self.sums.add_(moments(x, valid)))
-        self.mean.copy_(mean)
-        self.std.copy_(std)
+    def update(self, x: Tensor, valid: Tensor, pace: Tensor | float = 1) -> None:
+        """Move toward the moments of this batch's valid rows."""
+        known = self.std * (self.batches > 0)
+        reach = (100 * known).where(known > 0, inf)  # an outlier counts as 100 deviations away
+        count, mean, std = moments(x, valid, self.mean - reach, self.mean + reach)
+        # Later batches weigh more, until each has 1%. So the second one replaces the first, in
+        # which nothing could tell an outlier.
+        self.batches.add_(count > 0)
+        rate = (2 / self.batches).clamp(0.01, 1) * (count > 0) * pace
+        distance = std.hypot((mean - self.mean) * (1 - rate).sqrt())  # of its rows from the past
+        wider = (known * (1 - rate).sqrt()).hypot(distance * rate.sqrt())  # variances, averaged
+        # That average would be slow to follow a scale that shrinks, so then a geometric one does.
+        # A column that stood still in this batch, as a rare event's does, keeps its scale.
+        narrower = (known ** (1 - rate) * distance**rate).where(std > 0, known)
+        self.std.copy_(wider.where(distance >= known, narrower))
+        self.mean.lerp_(mean, rate)
 
-    def shift(self, amount: Tensor) -> None:
-        """Move the statistics as if every row shown so far had been larger by this much."""
-        count, total, squares = self.sums
-        squares.add_(amount * (2 * total + count * amount))
-        total.add_(count * amount)
-        self.mean.add_(amount)
 
-
-def moments(x: Tensor, valid: Tensor) -> Tensor:
-    """Σ1, Σx and Σx² of each column over the valid rows, as (3, columns)."""
+def moments(
+    x: Tensor, valid: Tensor, low: Any = -inf, high: Any = inf
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The number of valid rows, and each column's mean and deviation over them, within bounds."""
     parts = []
-    columns = x.reshape(valid.numel(), math.prod(x.shape[valid.ndim :]))
+    columns = x.reshape(valid.numel(), prod(x.shape[valid.ndim :]))
     # float64 keeps a small deviation beside a large mean. Blocks of rows keep its copy small.
-    block = math.ceil(2**22 / (len(columns.T) + 1))  # rows in 32 MB
+    block = ceil(2**22 / (len(columns.T) + 1))  # rows in 32 MB
     for rows, counted in zip(columns.split(block), valid.flatten().split(block), strict=True):
-        rows = rows.where(counted[:, None], 0).double()
+        rows = rows.clamp(low, high).where(counted[:, None], 0).double()
         weight = counted.double()
-        count = weight.sum().expand(len(rows.T))
-        parts.append(torch.stack([count, weight @ rows, weight @ rows**2]))
-    return sum_over_processes(torch.stack(parts).sum(0))
-
-
-def mean_and_std(sums: Tensor) -> tuple[Tensor, Tensor]:
-    _, mean, square = sums / sums[0].clamp(min=1)
+        parts.append(torch.cat([weight.sum()[None], weight @ rows, weight @ rows**2]))
+    sums = sum_over_processes(torch.stack(parts).sum(0))
+    mean, square = (sums[1:] / sums[0].clamp(min=1)).view(2, len(columns.T))
     std = (square - mean**2).clamp(min=0).sqrt()
-    # A deviation below float32's seven digits is only rounding. The floor also avoids ÷ 0.
-    return mean.float(), std.maximum(1e-6 * mean.abs() + 1e-12).float()
+    # A deviation below float32's seven digits is only rounding.
+    return sums[0], mean.float(), std.where(std > 1e-6 * mean.abs(), 0).float()
 
 
 # ---- From the pools to the rollout ---------------------------------------------------------------
 
 Array: TypeAlias = Any  # a NumPy array; or a tensor, from environments that are written in torch
-Pool: TypeAlias = Any  # a batch of environments, with envpool's `metadata`, `reset`, `send`, `recv`
+
+
+class Pool(Protocol):
+    """A batch of environments, as envpool makes them."""
+
+    metadata: Info
+
+    def reset(self) -> tuple[Array, Info]: ...
+    def send(self, action: Array) -> None: ...
+    def recv(self) -> tuple[Array, Array, Array, Array, Info]: ...
 
 
 def allocate(
@@ -755,8 +894,8 @@ def allocate(
     firsts = [pool.reset()[0] for pool in pools]
     envs, columns = firsts[0].shape
     number = networks.value_norm.mean.new_zeros(steps + 1, len(pools) * envs)
-    dtype = torch.uint8 if networks.pixels else torch.float32
-    obs = number.new_zeros(*number.shape, columns, dtype=dtype)
+    as_bytes = networks.pixels and tensor_of(firsts[0]).dtype == torch.uint8
+    obs = number.new_zeros(*number.shape, columns, dtype=torch.uint8 if as_bytes else None)
     example = networks(obs[0, :1])[0].most_likely()[0]
     fields = {name: number.clone() for name in Rollout._fields}  # one float a row, but for these:
     fields["obs"] = obs
@@ -777,9 +916,8 @@ class Group:
         self.rows = rows.unbind()  # of the flat rollout, for each step
         self.dtype = like.dtype
         self.device = like.device
-        # The reward, terminated and truncated of the step that led to each row.
-        self.outcomes = torch.as_tensor(obs).new_zeros(3, *rows.shape, dtype=torch.float32)
-        self.pin = like.is_cuda and self.outcomes.is_cpu
+        # Of the step that led to each row: reward, terminated, truncated and opponent_is_next.
+        self.outcomes = tensor_of(obs).new_zeros(4, *rows.shape, dtype=torch.float32)
         self.numpy = not isinstance(obs, Tensor)
         self.slots: Array = self.outcomes.numpy() if self.numpy else self.outcomes
 
@@ -788,25 +926,35 @@ class Group:
 
     def observe(self, t: int) -> Tensor:
         """Wait for step t − 1, and return the observations that it led to."""
+        slots = self.slots[:, t]
         if t == 0:  # this rollout begins where the last one ended
-            self.slots[:, 0] = self.slots[:, -1]
+            slots[:] = self.slots[:, -1]
         else:
-            self.obs, self.slots[0, t], self.slots[1, t], self.slots[2, t], _ = self.pool.recv()
-        return self.upload(self.obs, self.dtype)
+            self.obs, slots[0], slots[1], slots[2], info = self.pool.recv()
+            slots[3] = info.get("opponent_is_next", False)
+        return self.upload(tensor_of(self.obs).to(self.dtype))
 
-    def upload(self, x: Array, dtype: torch.dtype) -> Tensor:
-        x = torch.as_tensor(x, dtype=dtype, device=None if self.pin else self.device)
+    def upload(self, x: Tensor) -> Tensor:
         # A copy to a GPU makes the CPU wait, unless it comes from pinned memory.
-        return x.pin_memory().to(self.device, non_blocking=True) if self.pin else x
+        if x.is_cpu and self.device.type == "cuda":
+            return x.pin_memory().to(self.device, non_blocking=True)
+        return x.to(self.device)
 
 
-def outcomes_of(groups: Sequence[Group]) -> tuple[Tensor, Tensor, Tensor]:
-    """Reward, terminated and valid, each as (steps, envs)."""
-    outcomes = torch.cat([group.outcomes for group in groups], 2)
-    reward, terminated, truncated = groups[0].upload(outcomes, torch.float32)
+def store_outcomes(groups: Sequence[Group], rollout: Rollout) -> None:
+    outcomes = groups[0].upload(torch.cat([group.outcomes for group in groups], 2))
+    reward, terminated, truncated, opponent_is_next = outcomes
     # Most pools spend the step after an end on a reset. Others must call every end a termination.
     next_step = groups[0].pool.metadata["autoreset_mode"].value == "NextStep"
-    return reward[1:], terminated[1:], ~(terminated.logical_or(truncated)[:-1] & next_step)
+    rollout.reward[:-1] = reward[1:]
+    rollout.terminated[:-1] = terminated[1:]
+    rollout.sign[:-1] = 1 - 2 * opponent_is_next[1:]
+    rollout.valid[:-1] = (terminated + truncated)[:-1] == 0 if next_step else True
+
+
+def tensor_of(x: Array) -> Tensor:
+    """The same memory as a tensor, whatever torch's default device is."""
+    return x if isinstance(x, Tensor) else torch.from_numpy(x)
 
 
 @contextmanager
@@ -826,10 +974,9 @@ import ast
 import ctypes
 import difflib
 import gc
-import importlib
-import inspect
 import io
 import json
+import operator
 import os
 import random
 import re
@@ -839,14 +986,14 @@ import statistics
 import sys
 import sysconfig
 import threading
-import time
 import warnings
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from copy import copy
-from dataclasses import asdict, make_dataclass, replace
 from datetime import datetime, timedelta
-from operator import getitem
 from pathlib import Path
+from time import perf_counter
 
 import filelock
 import gymnasium as gym
@@ -856,6 +1003,9 @@ import optree
 import psutil
 import torch.distributed.nn  # if imported later, it would keep torchrun's group alive for ever
 import tyro
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
 from PIL import Image
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -866,207 +1016,235 @@ from torch.utils.tensorboard.summary import histogram
 from tqdm import tqdm
 from tyro.constructors import PrimitiveConstructorSpec as Spec
 
-__all__ = ["Args", "RunError", "load_agent", "train"]
+__all__ = ["Args", "RunError", "build_envs", "load_agent", "parse", "recall", "train", "training"]
+
+MakeEnvs: TypeAlias = Callable[[int, int], VectorEnv] | VectorEnv | None
+Checkpoint = Info  # what checkpoint.pt holds
+
+
+def train(
+    args: Args,
+    make_envs: MakeEnvs = None,
+    on_iteration: Callable[[Scalars], object] | None = None,
+    eval_envs: MakeEnvs = None,
+) -> Info:
+    """Train an agent, and return what summary.json holds. Bad input raises RunError.
+
+    `on_iteration(numbers)` gets each iteration's scalars, and ends the run by returning True.
+    """
+    if args.evaluate is not None:
+        return evaluate_saved(args, eval_envs or make_envs)
+    with training(args, make_envs, eval_envs) as run:
+        for numbers in run:
+            answer = on_iteration(numbers) if on_iteration and leads() else None
+            if as_python(answer) is True:
+                break
+    return run.summary
+
+
+@contextmanager
+def training(args: Args, make_envs: MakeEnvs = None, eval_envs: MakeEnvs = None) -> Iterator[Run]:
+    """Open a run for a `for` loop to step through. However the block ends, the run is saved.
+
+    `make_envs(num_envs, seed)` may supply Gymnasium vector environments in place of `env_id`. It
+    may also be one such environment, which stays open. `eval_envs` is the same for evaluations.
+    """
+    if args.evaluate:
+        raise RunError("--evaluate trains nothing: call train with it, or drop it")
+    with ExitStack() as cleanup:
+        device = enter_process(args, cleanup)
+        args, start = prepare_together(args, make_envs, eval_envs)
+        step = start["global_step"]
+        folder = Folder(args, start, eval_envs or make_envs, cleanup)
+        report = Report(args, step, cleanup)  # TensorBoard and the console
+
+        agent = restore_agent(start).to(device)
+        networks = agent.networks
+        optimizer = Optimizer(networks, muon=args.optimizer == "muon")
+        optimizer.load_state_dict(start.get("optimizer", optimizer.state_dict()))
+        optimizer.split_above = start["split_above"]
+        networks.bf16 = optimizer.bf16 = set_precision(args, device, cleanup)
+        where = f"{device} in bfloat16" if networks.bf16 else device
+        sizes = f"{args.num_envs} environments × {args.num_steps} steps"
+        say(f"{args.env_id}: {sizes} on {where}: {folder.path}")
+
+        report.status("building environments" + (", then compiling" if args.compile else ""))
+        seed = cleanup.enter_context(seeded(args.seed, TRAINING, rank(), step))
+        environments = cleanup.enter_context(ExitStack())
+        pools = start_pools(args, make_envs, networks, agent.task, seed, environments)
+        fast = accelerator(args, networks, cleanup)
+        loop = ppo(args, networks, optimizer, pools, fast, step, start["gain"])
+
+        run = Run(args, agent, optimizer, pools, loop, folder, report)
+        run.spare_envs = bool(eval_envs) or not isinstance(make_envs, VectorEnv)
+        catch_signals(run.on_signal, cleanup)
+        scores = {}
+        try:
+            try:
+                yield run
+                run.stop()
+            finally:
+                folder.save()
+            environments.close()  # first, since a simulator may allow only one instance
+            scores = run.closing_scores()
+        except KeyboardInterrupt:  # `on_signal` raises it for any signal
+            run.signal = run.signal or signal.SIGINT
+            folder.save()  # in case the signal came during a save
+        run.summarise(scores)
+    if run.signal:  # the work is saved, so the signal may now take its usual course
+        signal.raise_signal(run.signal)
+    elif args.capture_video and leads():
+        write_atomically(folder.path / "video.gif", film(folder.latest, args, folder.eval_envs))
+
+
+@dataclass
+class Run:
+    """A run under way. A `for` loop over it trains, and gets each iteration's scalars.
+
+    `args`, `agent`, `envs`, `log`, `save` and, afterwards, `summary` are for the caller.
+    """
+
+    args: Settings
+    agent: Agent  # the one that is learning, on its device
+    optimizer: Optimizer
+    pools: list[Envs]
+    loop: Iterator[Iteration]
+    folder: Folder
+    report: Report
+    spare_envs = True  # whether there are environments to evaluate in while training
+    signal = 0  # the signal that asked the run to stop, or 0
+    stopped = False
+
+    def __post_init__(self) -> None:
+        self.envs = [pool.env for pool in self.pools]
+        self.started = perf_counter()
+        self.speeds: list[float] = []
+        self.summary = self.folder.read_summary()
+
+    def __iter__(self) -> Iterator[Scalars]:
+        while not self.agree_to_stop(self.folder.step >= self.args.total_timesteps):
+            yield self.iterate()
+
+    def log(self, tag: str, value: float) -> None:
+        """Add a point to a curve of your own, at the present step."""
+        self.report.write(self.folder.step, {tag: float(value)})
+
+    def save(self, name: str) -> Path:
+        """Write the run as it is now to NAME.pt in its folder, and return that path."""
+        path = self.folder.path / file_name(f"{name}.pt")
+        write_checkpoint(self.folder.latest | self.snapshot(), path)
+        return path
+
+    def iterate(self) -> Scalars:
+        """Train for one iteration. Then check it, log it, and save and evaluate if it is time."""
+        args = self.args
+        folder = self.folder
+        began = perf_counter()
+        iteration = next(self.loop)
+        step = iteration.step
+        state = self.snapshot(wait=False)
+        log_ratios = iteration.rollout.log_ratio.to("cpu", non_blocking=True)
+        valid = iteration.rollout.valid.to("cpu", non_blocking=True)
+        scalars = iteration.scalars  # this waits for the copies above too
+        check_finite(iteration, scalars, state["agent"])
+        every = args.eval_every or args.total_timesteps / 5
+        due = folder.step // every < step // every and step < args.total_timesteps
+        folder.keep(state | {"global_step": step, "gain": iteration.rate_factor})
+
+        scalars = measured(scalars, self.pools, args, began)
+        self.speeds.append(scalars["charts/SPS"])
+        with shared_errors():
+            self.report.iteration(step, scalars, log_ratios[valid].exp())
+            if due or perf_counter() - folder.saved_at > CHECKPOINT_SECONDS:
+                folder.save()
+            if due and self.spare_envs and not self.signal:
+                scalars |= self.report.evaluation(step, folder.evaluate(closing=False))
+        return scalars | {"global_step": step}
+
+    def snapshot(self, wait: bool = True) -> Checkpoint:
+        live = {"agent": self.agent.state_dict(), "optimizer": self.optimizer.state_dict()}
+        return tree_map_only(Tensor, lambda x: x.to("cpu", copy=True, non_blocking=not wait), live)
+
+    def agree_to_stop(self, wish: bool) -> bool:
+        """Under torchrun each rank asks once an iteration, and all stop if one wishes to."""
+        self.stopped = self.stopped or any(gather(wish or self.signal))
+        return self.stopped
+
+    def stop(self) -> None:
+        self.agree_to_stop(True)
+        if self.speeds:  # the caller may have changed the agent since the last iteration
+            self.folder.keep(self.snapshot())
+
+    def on_signal(self, number: int, frame: object) -> None:
+        """Stop at once, even if an environment hangs. Under torchrun, stop after the iteration."""
+        saving = self.signal and self.folder.unsaved  # a second signal lets the save end
+        self.signal = number
+        if not (saving or dist.is_initialized()):
+            raise KeyboardInterrupt
+
+    def closing_scores(self) -> Info | None:
+        """None if there was nothing left to train, and the saved summary has the scores."""
+        if not self.speeds and self.summary.get("eval_episodes", -1) >= self.args.eval_episodes:
+            fix = "raise --total-timesteps, or start anew with --init-from"
+            say(f"{self.folder.path} is finished at step {self.folder.step:,}: {fix}")
+            return None
+        return {} if self.signal else self.folder.evaluate(True, keep_best=self.spare_envs)
+
+    def summarise(self, scores: Info | None) -> None:
+        step = self.folder.step
+        self.report.close(step, scores or {})
+        if self.signal and step:
+            say(f"stopped at step {step:,}: go on with --resume {self.folder.path}")
+        if scores is None or (self.signal and not self.speeds):
+            return
+        # The first iteration includes compiling.
+        speeds = self.speeds[1:] or self.speeds or [self.summary.get("steps_per_second", 0)]
+        about = {
+            "global_step": step,
+            "steps_per_second": statistics.harmonic_mean(speeds),
+            "seconds": perf_counter() - self.started,
+            "device": self.optimizer.learning_rate.device.type,
+            "args": self.folder.latest["args"],
+        }
+        text = json.dumps(NO_SCORES | scores | about, indent=2)
+        write_atomically(self.folder.path / "summary.json", text.encode())
+        self.summary = json.loads(text)
+
+
+def catch_signals(handler: Function, cleanup: ExitStack) -> None:
+    """Until `cleanup` ends, handle Ctrl-C and the signals by which a scheduler ends a job."""
+    for name in ["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"]:
+        with suppress(AttributeError, ValueError):  # Windows lacks some; only the main thread may
+            number = getattr(signal, name)
+            if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
+                cleanup.callback(signal.signal, number, signal.signal(number, handler))
+
+
+def check_finite(iteration: Iteration, scalars: Scalars, weights: Info) -> None:
+    everything = torch.cat([x.flatten() for x in weights.values()])
+    # An action's bounds are among them, and may be infinite.
+    if everything.isnan().any() or not math.isfinite(sum(scalars.values())):
+        rollout = iteration.rollout
+        inputs = [rollout.obs, rollout.reward, rollout.target]
+        sound = all(x[rollout.valid].isfinite().all() for x in inputs)
+        cause = "the loss: lower --learning-rate" if sound else "the environment: check it"
+        raise RunError(f"step {iteration.step}: NaN or infinity from {cause}. This was not saved")
 
 
 class RunError(ValueError):
     """A run cannot start or go on. The message names the cause and the fix."""
 
 
-def train(args: Args, make_envs: MakeEnvs = None, on_iteration: Callback = None) -> dict[str, Any]:
-    """Train an agent, and return what summary.json holds. Bad input raises RunError.
-
-    `make_envs(num_envs, seed)` may supply Gymnasium vector environments in place of `env_id`. It
-    may also be one such environment, which stays open, and is evaluated only after training.
-    `on_iteration(numbers)` gets each iteration's scalars, and ends the run by returning True.
-    """
-    started = time.perf_counter()
-    args = checked(args)
-    if args.evaluate:
-        run = Run(*prepare(args, make_envs), make_envs)
-        scores = run.score(run.latest, run.args.eval_episodes, sample_too=True)
-        run.film()
-        print(json.dumps(scores))
-        return scores
-    with ExitStack() as cleanup:
-        enter_process(args, cleanup)
-        run = Run(*prepare_together(args, make_envs), make_envs)
-        if summary := gather(run.leads and run.summary_if_finished())[0]:
-            return summary
-        run.begin(cleanup)
-        try:
-            run.train(on_iteration)
-            scores = run.evaluate(closing=True)
-        except KeyboardInterrupt:  # `on_signal` raises it for any signal
-            run.save()  # in case the signal came during a save
-            run.signal = run.signal or signal.SIGINT
-            scores = {}
-        summary = run.finish(scores, time.perf_counter() - started)
-    if run.signal:  # the work is saved, so the signal may now take its usual course
-        signal.raise_signal(run.signal)
-    run.film()
-    return summary
-
-
-class Run:
-    """A run's settings, its folder, and `latest`: the checkpoint of its last whole iteration."""
-
-    def __init__(self, args: Settings, start: Checkpoint, make_envs: MakeEnvs) -> None:
-        self.args = args
-        self.latest = start
-        self.make_envs = make_envs
-        self.prebuilt = isinstance(make_envs, gym.vector.VectorEnv)  # so none is spare to evaluate
-        self.folder = Path(args.run_dir)
-        self.device = pick_device(args)
-        self.leads = ranks()[0] == 0  # only rank 0 saves, evaluates and films
-        self.signal = 0  # the signal that asked the run to stop, or 0
-        self.speeds: list[float] = []
-        self.saved_at = -math.inf
-        self.saved_step = 0
-        self.first_step = self.step
-        self.best: Checkpoint = {}  # what best/ holds
-
-    @property
-    def step(self) -> int:
-        return self.latest["global_step"]
-
-    def train(self, on_iteration: Callback) -> None:
-        """After each iteration: save and evaluate if it is time, and ask whether to go on."""
-        every = self.args.eval_every or self.args.total_timesteps / 5
-        with ExitStack() as environments, ExitStack() as first:
-            first.callback(self.save)  # however the run ends, and before the environments close
-            before = self.step
-            for scalars in self.iterate(environments):
-                due = before // every < self.step // every and self.step < self.args.total_timesteps
-                before = self.step
-                with shared_errors():
-                    if due or time.perf_counter() - self.saved_at > CHECKPOINT_SECONDS:
-                        self.save()
-                    if due and not self.prebuilt:
-                        scalars |= self.report.evaluation(self.step, self.evaluate(closing=False))
-                answer = on_iteration(scalars) if on_iteration and self.leads else None
-                answer = answer.item() if isinstance(answer, np.bool_ | Tensor) else answer
-                if any(gather(answer is True or self.signal)):
-                    break
-
-    def iterate(self, cleanup: ExitStack) -> Iterator[dict[str, float]]:
-        """Run `ppo` from `latest`. Check, log and keep each iteration, and yield its scalars."""
-        args = self.args
-        agent = restore_agent(self.latest).to(self.device)
-        networks = agent.networks
-        optimizer = Optimizer(networks, muon=args.optimizer == "muon")
-        optimizer.load_state_dict(self.latest.get("optimizer", optimizer.state_dict()))
-        optimizer.blocks = "blocks" in self.latest  # older runs lack the key, and go on without
-        seed = cleanup.enter_context(seeded(args.seed, TRAINING, ranks()[0], self.step))
-        networks.bf16 = optimizer.bf16 = set_precision(args, cleanup)
-        sizes = f"{args.num_envs} environments × {args.num_steps} steps on {self.device}"
-        self.report.say(f"{args.env_id}: {sizes}{' in bfloat16' * networks.bf16}: {self.folder}")
-        self.report.status(f"building environments{', then compiling' * args.compile}")
-        pools = start_pools(args, self.make_envs, agent, seed, cleanup)
-        fast = accelerator(args, self.device, bool(agent.task.images), cleanup)
-        factor = self.latest["gain"] if args.adaptive_kl else 1.0
-        began = time.perf_counter()
-        for iteration in ppo(args, networks, optimizer, pools, fast, self.step, factor):
-            live = {"agent": agent.state_dict(), "optimizer": optimizer.state_dict()}
-            state = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True, non_blocking=True), live)
-            iteration = iteration._replace(ratio=iteration.ratio.cpu())  # this waits for all copies
-            check_finite(iteration, state["agent"])
-            self.latest |= state | {"global_step": iteration.step, "gain": iteration.rate_factor}
-            scalars = self.report.iteration(iteration, pools, began)
-            self.speeds.append(scalars["charts/SPS"])
-            yield scalars | {"global_step": self.step}
-            began = time.perf_counter()
-
-    def save(self) -> None:
-        if self.leads and self.step > self.saved_step:
-            write_checkpoint(self.latest, self.folder)
-        self.saved_step = self.step
-        self.saved_at = time.perf_counter()
-
-    def evaluate(self, closing: bool) -> dict[str, Any]:
-        """Score the latest policy, and keep it in best/ unless the one there scores more."""
-        episodes = self.args.eval_episodes if closing else min(self.args.eval_episodes, 10)
-        scores = {} if self.signal else self.score(self.latest, episodes, sample_too=closing)
-        if self.prebuilt or not scores:
-            return scores
-        if self.best and self.best["best_episodes"] != episodes:  # compare on the same episodes
-            self.best["best_return"] = self.score(self.best, episodes)["eval_return_mean"]
-        if scores["eval_return_mean"] >= self.best.get("best_return", -math.inf):
-            self.best = self.latest | {"best_return": scores["eval_return_mean"]}
-        self.best["best_episodes"] = episodes
-        write_checkpoint(self.best, self.folder / "best")
-        return scores
-
-    def score(self, saved: Checkpoint, episodes: int, sample_too: bool = False) -> dict[str, Any]:
-        if not (self.leads and episodes):
-            return {}
-        agent = restore_agent(saved).eval()
-        agent.to(self.device if agent.task.images else "cpu")  # small networks act sooner on a CPU
-        scores = evaluate(agent, self.args, self.make_envs, episodes)
-        if sample_too:  # some tasks can only be solved by acting at random
-            drawn = evaluate(agent, self.args, self.make_envs, math.ceil(episodes / 4), sample=True)
-            scores["eval_sampled_return_mean"] = drawn["eval_return_mean"]
-        return scores
-
-    def film(self) -> None:
-        if self.leads and self.args.capture_video and not self.signal:
-            video = film(restore_agent(self.latest).eval(), self.args, self.make_envs)
-            write_atomically(self.folder / "video.gif", video)
-
-    def summary_if_finished(self) -> dict[str, Any]:
-        """The saved summary, if there is nothing left to train or to score."""
-        with suppress(OSError, ValueError, KeyError):
-            summary = json.loads((self.folder / "summary.json").read_text())
-            if summary["global_step"] == self.step >= self.args.total_timesteps:
-                self.speeds = [summary["steps_per_second"]]  # in case only the score is missing
-                if summary["eval_episodes"] >= self.args.eval_episodes:
-                    fix = "raise --total-timesteps, or start anew with --init-from"
-                    print(f"{self.folder} is finished at step {self.step:,}: {fix}")
-                    return summary
-        return {}
-
-    def begin(self, cleanup: ExitStack) -> None:
-        """Take the folder and the signals, until `cleanup` ends."""
-        with shared_errors():
-            if self.leads:
-                self.saved_step = claim(self.folder, self.step, cleanup)
-                if (self.folder / "best" / "checkpoint.pt").exists():  # it will be scored anew
-                    self.best = read_checkpoint(self.folder / "best") | {"best_episodes": 0}
-            self.report = Report(self.args, self.step, cleanup)
-        for name in ["SIGINT", "SIGTERM", "SIGHUP"]:
-            with suppress(AttributeError, ValueError):  # no SIGHUP on Windows; main thread only
-                number = getattr(signal, name)
-                if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
-                    cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
-
-    def on_signal(self, number: int, frame: object) -> None:
-        """Stop at once, even if an environment hangs. Under torchrun, stop after the iteration."""
-        saving = self.signal and self.saved_step < self.step  # a second signal lets the save end
-        self.signal = number
-        if not (saving or dist.is_initialized()):
-            raise KeyboardInterrupt
-
-    def finish(self, scores: dict[str, Any], seconds: float) -> dict[str, Any]:
-        self.report.close(self.step, scores)
-        speeds = self.speeds[1:] or self.speeds or [0]  # the first iteration includes compiling
-        summary = NO_SCORES | scores | {"device": self.device.type, "seconds": seconds}
-        summary |= {"global_step": self.step, "steps_per_second": statistics.harmonic_mean(speeds)}
-        text = json.dumps(summary | {"args": self.latest["args"]}, indent=2)
-        if self.leads and (self.step > self.first_step or not self.signal):
-            write_atomically(self.folder / "summary.json", text.encode())
-        if self.signal and self.step:
-            self.report.say(f"stopped at step {self.step:,}: go on with --resume {self.folder}")
-        return json.loads(text)
-
-
-def check_finite(iteration: Iteration, weights: dict[str, Tensor]) -> None:
-    broken = any(x.isnan().any() for x in weights.values())  # not isfinite: bounds may be infinite
-    if broken or not math.isfinite(sum(iteration.scalars.values())):
-        rollout = iteration.rollout
-        inputs = [rollout.obs, rollout.reward, rollout.advantage]
-        sound = all(x[rollout.valid].isfinite().all() for x in inputs)
-        cause = "the loss: lower --learning-rate" if sound else "the environment: check it"
-        raise RunError(f"step {iteration.step}: NaN or infinity from {cause}. This was not saved")
+@contextmanager
+def explained(cause: str, fix: str, kind: type[Exception] = Exception) -> Iterator[None]:
+    """Turn an error of this kind into a RunError of one line."""
+    try:
+        yield
+    except RunError:
+        raise
+    except kind as error:
+        detail = getattr(error, "strerror", None) or str(error).strip() or repr(error)
+        raise RunError(f"{cause} ({detail.splitlines()[0]}): {fix}") from error
 
 
 # ---- Settings: the user's, over a saved run's, over the task's defaults --------------------------
@@ -1076,13 +1254,13 @@ SCRIPT = "ppo_continuous"
 DEFAULT_TASK = "Pendulum-v1"
 
 
-def default_table(args: Args, task: Task, family: str) -> list[tuple[object, dict[str, Any]]]:
+def default_table(args: Args, task: Task, family: str) -> list[tuple[object, Info]]:
     """What each None in `Args` becomes, as rows of (when, values). Later rows override earlier."""
     actions = Actions(**task.actions)
     return [
         (True, dict(num_envs=1024, batch=16384, minibatch=1024, update_epochs=6)),
         (True, dict(hidden_sizes=(128, 64), learning_rate=1e-3, adaptive_kl=0.03)),
-        (True, dict(gamma=0.995, gae_lambda=0.95, level_values=True, fence_coef=1.0)),
+        (True, dict(gamma=0.995, gae_lambda=0.95, fence_coef=1.0)),
         (True, dict(optimizer="muon", vf_coef=0.5)),
         # Entropy sums over an action's parts, so dividing makes the bonus alike in every task.
         (True, dict(ent_coef=0.06 / actions.outputs)),
@@ -1094,7 +1272,7 @@ def default_table(args: Args, task: Task, family: str) -> list[tuple[object, dic
         (task.images, dict(num_envs=64, batch=2048, minibatch=256, update_epochs=2)),
         (task.images, dict(hidden_sizes=(256,), learning_rate=5e-4, adaptive_kl=0.02)),
         (len(task.fields) == len(task.images) == 1, dict(hidden_sizes=())),  # a lone image
-        (task.images, dict(gamma=0.99, ent_coef=0.005, level_values=False, fence_coef=0.0)),
+        (task.images, dict(gamma=0.99, ent_coef=0.005, fence_coef=0.0)),
         # From pixels, Adam learns to drive CarRacing in a budget in which Muon does not begin to.
         (task.images and args.optimizer != "muon", dict(optimizer="adam", update_epochs=3)),
         (family in ("locomotion", "mjlab", "myosuite", "playground"), dict(num_envs=16)),
@@ -1106,133 +1284,166 @@ def default_table(args: Args, task: Task, family: str) -> list[tuple[object, dic
 # >>>
 
 
-def settle(asked: Args, task: Task, family: str, start: Checkpoint) -> Settings:
+def prepare(args: Args, make_envs: MakeEnvs, eval_envs: MakeEnvs) -> tuple[Settings, Checkpoint]:
+    """Check everything, and return the settings to use and the checkpoint to start from."""
+    asked, saved = recall(args)
+    if saved.get("own_envs") and not (make_envs or (args.init_from and args.env_id)):
+        raise RunError("the saved run had its own environments: call train with make_envs")
+    if make_envs and type(args) is Args:  # a subclass may hand them to make_envs itself
+        if args.env_kwargs:
+            raise RunError("env_kwargs cannot reach make_envs: drop them, and pass them in there")
+        asked.env_kwargs = {}
+    asked.env_id = asked.env_id or ("custom" if make_envs else DEFAULT_TASK)
+    asked.run_dir = choose_folder(asked, saved)
+    if isinstance(make_envs, VectorEnv):
+        asked.num_envs = make_envs.num_envs * ranks()
+        if args.num_envs not in (None, asked.num_envs) or (args.eval_every and not eval_envs):
+            cause = f"the {asked.num_envs} environments are built, and busy until the end"
+            raise RunError(f"{cause}: drop num_envs and eval_every")
+    task = find_task(asked, make_envs, saved)
+    goes_on = asked.resume or asked.evaluate
+    start = saved if goes_on else new_start(asked, make_envs, task, saved)
+    used = settle(asked, task, family_of(asked, make_envs), start)
+    if not asked.evaluate:
+        check_device(used)
+        check_sizes(used, task, own_envs=bool(make_envs))
+
+    settings = asdict(used) | dict.fromkeys(["resume", "init_from", "evaluate"])
+    for name, value in saved["args"].items() if asked.resume else []:
+        if value != settings[name]:
+            say(f"{flag_of(name)} changes from {value!r} to {settings[name]!r}")
+    start.pop("best_return", None)
+    start |= {"format": FORMAT, "script": SCRIPT, "args": settings, "task": task._asdict()}
+    start["own_envs"] = bool(make_envs)
+    start["derived"] = [name for name, value in asdict(asked).items() if value is None]
+    with seeded(used.seed, WEIGHTS):
+        start["agent"] = restore_agent(start, add_missing=not goes_on).state_dict()
+    if used.capture_video:  # find out now, not after training
+        film(start, used, eval_envs or make_envs, steps=1)
+    return used, start
+
+
+def find_task(args: Args, make_envs: MakeEnvs, saved: Checkpoint) -> Task:
+    """Build one environment to read its spaces. A saved network keeps the layout that it has."""
+    known = Task(**saved["task"]) if saved else None
+    with seeded(0), open_envs(args, make_envs, 1, 0, known) as envs:
+        return envs.reader.task
+
+
+def new_start(args: Args, make_envs: MakeEnvs, task: Task, saved: Checkpoint) -> Checkpoint:
+    """The checkpoint of step 0. It has no weights yet, but for those of --init-from."""
+    weights = saved.get("agent", {})
+    if saved:
+        if task.shown() != find_task(args, make_envs, {}).shown():
+            raise RunError("the saved actor saw other parts of the observation: drop --init-from")
+        before = saved["args"]
+        if make_envs or (args.env_id, args.env_kwargs) != (before["env_id"], before["env_kwargs"]):
+            # The rewards may now have another scale, and V would take very long to unlearn its own.
+            stale = "networks.value_norm", "networks.critic.head"
+            weights = {name: x for name, x in weights.items() if not name.startswith(stale)}
+    return {"global_step": 0, "gain": 1.0, "split_above": Optimizer.split_above, "agent": weights}
+
+
+def settle(asked: Args, task: Task, family: str, start: Checkpoint) -> Any:
     """Fill in what was left at None, and round the budget. No value depends on the machine."""
     values = with_defaults(asked, task, family)
     if saved := start.get("args"):  # keep each saved default, unless a changed flag moves it
         earlier = replace(asked, **saved | dict.fromkeys(start["derived"]))
         earlier.total_timesteps = asked.total_timesteps  # a longer run keeps its sizes
         before = with_defaults(earlier, task, family)
-        unset = [name for name in start["derived"] if getattr(asked, name) is None]
-        values |= {name: saved[name] for name in unset if before.get(name) == values.get(name)}
+        for name in start["derived"]:
+            if getattr(asked, name) is None and before.get(name) == values.get(name):
+                values[name] = saved[name]
     batch = values["num_envs"] * values["num_steps"]
     left = max(0, asked.total_timesteps - start["global_step"])
-    values["total_timesteps"] = start["global_step"] + math.ceil(left / batch) * batch
+    values["total_timesteps"] = start["global_step"] + ceil(left / batch) * batch
     return replace(asked, **values)
 
 
-def with_defaults(args: Args, task: Task, family: str) -> dict[str, Any]:
-    values: dict[str, Any] = {"exp_name": SCRIPT}
+def with_defaults(args: Args, task: Task, family: str) -> Info:
+    values: Info = {"exp_name": SCRIPT}
     for applies, row in default_table(args, task, family):
-        values |= row if applies else {}
+        if applies:
+            values |= row
     values |= {name: value for name, value in asdict(args).items() if value is not None}
     batch = values.pop("batch")
     minibatch = values.pop("minibatch")
+    envs = values["num_envs"]
     # With few environments and a small budget both shrink, so that a run has enough iterations.
-    while batch > max(args.total_timesteps / 60, 16 * values["num_envs"]) and minibatch > 64:
+    while batch > max(args.total_timesteps / 60, 16 * envs) and minibatch > 64:
         batch //= 2
         minibatch //= 2
-    values.setdefault("num_steps", max(8, batch // values["num_envs"]))
-    minibatches = math.ceil(values["num_envs"] * values["num_steps"] / minibatch)
+    steps = values.setdefault("num_steps", max(8, batch // envs))
     # Past 32, minibatches grow instead: hundreds of steps on one batch can undo a learnt policy.
-    return {"num_minibatches": min(minibatches, 32)} | values
+    values.setdefault("num_minibatches", min(ceil(envs * steps / minibatch), 32))
+    return values
 
 
-def prepare(args: Args, make_envs: MakeEnvs) -> tuple[Settings, Checkpoint]:
-    """Check everything, and return the settings to use and the checkpoint to start from."""
-    source = args.evaluate or args.resume or args.init_from
-    saved = read_checkpoint(source) if source else {}
-    if saved.get("own_envs") and not (make_envs or (args.init_from and args.env_id)):
-        raise RunError(f"{source} ran on its own environments: call train with make_envs")
-    asked = with_saved(args, saved) if saved else replace(args)
-    asked.env_id = asked.env_id or ("custom" if make_envs else DEFAULT_TASK)
-    asked.run_dir = choose_folder(args, asked.env_id, saved)
-    if make_envs and args.env_kwargs:
-        raise RunError("env_kwargs cannot reach make_envs: drop them, and pass them in there")
-    asked.env_kwargs = {} if make_envs else asked.env_kwargs
-    if not args.evaluate:
-        check_device(asked)
-    goes_on = args.resume or args.evaluate
-    known = Task(**saved["task"]) if saved else None
-    with seeded(0), open_envs(asked, make_envs, 1, 0, known) as envs:
-        task = envs.task
-        if args.init_from and is_outdated(envs):
-            raise RunError(f"{source}'s actor saw other parts of the observation: drop --init-from")
-    if envs.env is make_envs:
-        asked.num_envs = count = len(envs.obs) * ranks()[1]
-        if args.num_envs not in (None, count) or args.eval_every:
-            fix = "drop num_envs and eval_every"
-            raise RunError(f"the {count} environments are built, and busy until the end: {fix}")
-
-    new = {"global_step": 0, "gain": 1.0, "blocks": True, "agent": saved.get("agent", {})}
-    start = saved if goes_on else new
-    used = settle(asked, task, family_of(asked, make_envs), start)
-    if not args.evaluate:
-        check_sizes(used, task, own_envs=bool(make_envs))
-    settings = asdict(used) | dict.fromkeys(["resume", "init_from", "evaluate"])
-    for name, value in saved["args"].items() if args.resume else []:
-        if value != settings[name]:
-            print(f"{flag_of(name)} changes from {value!r} to {settings[name]!r}")
-    start = {key: x for key, x in start.items() if not key.startswith("best_")}
-    start |= {"format": FORMAT, "script": SCRIPT, "args": settings, "task": task._asdict()}
-    start["own_envs"] = bool(make_envs)
-    start["derived"] = [name for name, value in asdict(asked).items() if value is None]
-    with seeded(used.seed, WEIGHTS):
-        agent = restore_agent(start, add_missing=not goes_on)
-    if used.capture_video:  # find out now, not after training
-        film(agent, used, make_envs, steps=1)
-    return used, start | {"agent": agent.state_dict()}
-
-
-def is_outdated(envs: Envs) -> bool:
-    """Whether a saved layout misses a mask or shows the actor too much, as older ones may."""
-    saved = envs.task.for_actor()
-    right = describe(*envs.spaces, envs.task, new=True).for_actor()
-    same = right.fields == saved.fields and right.actions.get("mask") == saved.actions.get("mask")
-    return not same or mask_in_info(envs.env, envs.info, None) != envs.mask_key
-
-
-def with_saved(args: Args, saved: Checkpoint) -> Args:
-    """What was asked of the saved run, changed by what is asked now."""
+def recall(given: Args) -> tuple[Any, Checkpoint]:
+    """The checked settings, on top of those of the saved run that they name; and its checkpoint."""
+    args = checked(given)
+    if args.resume and args.run_dir and same_place(args.resume, args.run_dir):
+        # A scheduler may run one command again and again: it starts the run, or goes on with it.
+        started = Path(args.resume, CHECKPOINT).expanduser().exists()
+        setattr(args, "init_from" if started else "resume", None)
+    if args.init_from and (args.resume or args.evaluate):
+        raise RunError("--init-from starts a new run: drop it, or drop --resume and --evaluate")
+    if not (source := args.evaluate or args.resume or args.init_from):
+        return args, {}
+    saved = read_checkpoint(source)
     kept = saved["args"] | dict.fromkeys(saved["derived"])
-    base = {"hidden_sizes": saved["args"]["hidden_sizes"], "env_id": args.env_id or kept["env_id"]}
-    if args.hidden_sizes not in (None, base["hidden_sizes"]):
+    if args.hidden_sizes not in (None, saved["args"]["hidden_sizes"]):
         raise RunError("a saved network cannot change its shape: drop --hidden-sizes")
-    if base["env_id"] == kept["env_id"] or not args.init_from:
-        base["env_kwargs"] = kept["env_kwargs"] | args.env_kwargs
+    args.hidden_sizes = saved["args"]["hidden_sizes"]
+    args.env_id = args.env_id or kept["env_id"]
+    if args.env_id == kept["env_id"] or not args.init_from:
+        args.env_kwargs = kept["env_kwargs"] | args.env_kwargs
     if args.init_from:
-        return replace(args, **base)
+        return args, saved
     if unknown := ", ".join(kept.keys() - vars(args).keys()):
         raise RunError(f"the checkpoint also has {unknown}: open it with the script that saved it")
+    del kept["run_dir"]  # the folder may have moved
     if args.learning_rate is not None:  # a new rate is not adapted, unless that is asked for too
         kept["adaptive_kl"] = None
     if args.evaluate and not kept["eval_episodes"]:
         del kept["eval_episodes"]
-    # If every field was passed, as by tyro or a config file, count only those off their default.
-    fields = dataclasses.fields(args)
-    named = vars(args)["_named"] if len(vars(args)["_named"]) < len(fields) else ()
-    chosen = [f.name for f in fields if f.name in named or vars(args)[f.name] != f.default]
-    return replace(args, **kept | {name: vars(args)[name] for name in chosen} | base)
+    return replace(args, **kept | chosen(args)), saved
 
 
-def checked(args: Args) -> Args:
-    """Validate all settings. Returns a copy with each value converted to its type in `Args`."""
-    types = get_type_hints(type(args), include_extras=True)
-    values = {}
-    for field in dataclasses.fields(args):
-        flag = flag_of(field.name)
-        value = getattr(args, field.name)
-        if field.name in ("hidden_sizes", "log_info") and value is not None:
-            value = tuple(np.array(value, object).flat)
+def chosen(args: Any) -> Info:
+    """The settings that override a saved run's: those that were named, or are off their default."""
+    values = asdict(args)
+    # To name every field, as tyro or a config file does, says nothing about any one of them.
+    named = args.named if len(args.named) < len(values) else ()
+    defaults = {field.name: field.default for field in fields(args)}
+    return {name: x for name, x in values.items() if name in named or x != defaults[name]}
+
+
+def remember_names(kind: type, *_: object, **given: object) -> Any:
+    """Create an `Args` that knows which settings were named, for `chosen`."""
+    args: Any = object.__new__(kind)
+    args.named = set(given)
+    return args
+
+
+Args.__new__ = remember_names  # type: ignore[method-assign, assignment]
+
+
+def checked(given: Args) -> Args:
+    """The one door for settings. Returns a copy with each value converted to its field's type."""
+    args = copy(given)
+    for name, kind in get_type_hints(type(args), include_extras=True).items():
+        flag = flag_of(name)
+        value = getattr(args, name)
+        if name in ("hidden_sizes", "log_info") and value is not None:
+            value = tuple(np.array(value, object).flat)  # so that a lone value works too
         value = plain(value.strip() if isinstance(value, str) else value, flag)
         try:
-            values[field.name] = plain(TypeAdapter(types[field.name]).validate_python(value), flag)
+            setattr(args, name, TypeAdapter(kind).validate_python(value))
         except ValidationError as error:
             rule = re.sub(r"^(Value error, )?\w+ should", "it must", error.errors()[0]["msg"])
             raise RunError(f"{flag} is {value!r}: {rule}") from None
-    if args.init_from and (args.resume or args.evaluate):
-        raise RunError("--init-from starts a new run: drop it, or drop --resume and --evaluate")
-    return replace(args, **values)
+    return args
 
 
 def flag_of(name: str) -> str:
@@ -1241,18 +1452,23 @@ def flag_of(name: str) -> str:
 
 def plain(value: Any, flag: str) -> Any:
     """The value in Python's own types, which a checkpoint gives back exactly."""
-    if isinstance(value, np.generic | Tensor) and value.ndim == 0:
-        return value.item()
+    value = as_python(value)
     if isinstance(value, dict):
         return {plain(key, flag): plain(x, flag) for key, x in value.items()}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(plain(x, flag) for x in value)
+        items = [plain(x, flag) for x in value]
+        return items if isinstance(value, list) else tuple(items)
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     fix = "give numbers, text and lists, or build the environments in make_envs"
     raise RunError(f"{flag} holds a {type(value).__name__}, which cannot be saved: {fix}")
+
+
+def as_python(value: Any) -> Any:
+    """A single number of NumPy's or torch's becomes Python's. All else stays as it is."""
+    return value.item() if isinstance(value, np.generic | Tensor) and value.ndim == 0 else value
 
 
 def parse_number(value: Any) -> Any:
@@ -1276,63 +1492,82 @@ Positive = Annotated[Real, Field(gt=0)]
 Weight = Annotated[Real, Field(ge=0)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
 Name = Annotated[str, Field(min_length=1)]
-Pairs = Annotated[dict[str, Any], WORDS]
-Switch = tyro.conf.DisallowNone[bool | None]
-Named = tyro.conf.Suppress[frozenset[str] | None]
+Pairs = Annotated[Info, WORDS]
 
 
 def check_sizes(args: Settings, task: Task, own_envs: bool) -> None:
-    """Refuse sizes that cannot work or fit. Above 64 environments, build 8 to measure them."""
-    if args.num_minibatches > (batch := args.num_envs * args.num_steps):
+    """Refuse sizes that cannot work, or that would not fit in memory."""
+    batch = args.num_envs * args.num_steps
+    if args.num_minibatches > batch:
         raise RunError(f"a batch has {batch} samples: --num-minibatches must be at most that")
     if not (args.hidden_sizes or task.images):
         raise RunError("--hidden-sizes is empty: it must have a width for each layer, as in 64 64")
-    if args.num_envs < ranks()[1]:
-        raise RunError(f"each of {ranks()[1]} processes needs an environment: raise --num-envs")
+    if args.num_envs < ranks():
+        raise RunError(f"each of {ranks()} processes needs an environment: raise --num-envs")
+    device = pick_device(args)
+    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
+
     env_bytes = 0.0
-    if not own_envs and args.num_envs > 64:
+    if not own_envs and args.num_envs > 64:  # build 8 of them, to measure one
         libc("malloc_trim", 0)  # free spare memory, so that theirs shows as growth
         before = psutil.Process().memory_info().rss
         with seeded(0), open_envs(args, None, 8, 0, task):
             env_bytes = max(0, psutil.Process().memory_info().rss - before) / 8
-    device = pick_device(args)
-    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
-    pixels = sum(image["low"].numel() for image in task.images)
-    row = 2 * (4 * task.obs_size - 3 * pixels) + 128  # bytes, and as many again to work in
-    share = (env_bytes / free_memory() + (args.num_steps + 1) * row / room) / ranks()[1]
+    with torch.device("meta"):  # its tensors have shapes, but take no memory
+        layout = tree_map_only(Tensor, lambda x: x.to("meta"), task)
+        networks = Agent(layout, args.hidden_sizes).networks
+    pixels = sum(networks.pixels)
+    row_bytes = 4 * task.obs_size - 3 * pixels * task.as_bytes + 64
+    # Each environment's share of the memory. Its rows count twice, for room to work in.
+    share = (env_bytes / free_memory() + 2 * (args.num_steps + 1) * row_bytes / room) / ranks()
+    # Training holds about 16 copies of each weight, and 3 of each activation of a minibatch.
+    weights = sum(x.numel() for x in networks.parameters())
+    activations = sum(len(x) for x in networks.parameters() if x.ndim == 2) + 2 * pixels
+    learning = 4 * (16 * weights + 3 * activations * batch / args.num_minibatches / ranks()) / room
     if args.num_envs * share > 0.85:
-        fits = int(0.6 / share)  # with room to spare, so that it still fits next time
-        long = not fits or args.num_steps > max(args.num_envs, 1024)
-        fix = "lower --num-steps" if long else f"--num-envs {fits} fits"
+        fits = int(0.4 / share)  # which leaves room for the networks
+        advice = f"--num-envs {fits} --num-steps {args.num_steps} fits"
+        fix = advice if fits and args.num_steps <= max(args.num_envs, 1024) else "lower --num-steps"
         raise RunError(f"the environments and their rollout do not fit in memory: {fix}")
-    # Two networks of float32, with about eight copies of each weight and two of each activation.
-    outputs = Actions(**task.actions).outputs
-    widths = [task.obs_size - pixels, *args.hidden_sizes, outputs]
-    rows = batch / args.num_minibatches / ranks()[1]
-    if 64 * sum(a * b for a, b in pairwise(widths)) + 16 * rows * sum(widths[1:]) > room:
-        fix = "lower --hidden-sizes, or raise --num-minibatches"
-        fix = f"offer fewer than {outputs:,} actions" if outputs == max(widths) else fix
-        raise RunError(f"the networks do not fit in memory: {fix}")
+    if args.num_envs * share + learning > 1:
+        outputs = networks.actor.actions.outputs
+        causes = f"{task.obs_size:,} inputs and {outputs:,} outputs"
+        fix = "lower --hidden-sizes, raise --num-minibatches, or shrink the spaces"
+        raise RunError(f"the networks, with {causes}, do not fit in memory: {fix}")
 
 
 # ---- Speed: torch.compile, CUDA graphs and precision ---------------------------------------------
 
-CPU_OPTIONS: dict[str, Any] = {
+CPU_OPTIONS: Info = {
     "cpp_wrapper": True,  # C++ calls the kernels faster than Python does
     "cpp_cache_precompile_headers": False,  # with only two files to build, that would not pay
-    "cpp.use_decompose_tanh": True,  # tanh is faster by way of exp
     "fallback_random": True,  # generated code would draw its noise one number at a time
     "cpp.vec_isa_ok": True,  # trust the CPU's flags: probing them slows every start
     "cpp.enable_floating_point_contract_flag": "fast",  # multiply and add in one instruction
 }
 
 
-def accelerator(args: Settings, device: torch.device, images: bool, cleanup: ExitStack) -> Fast:
+FULLGRAPH = True  # refuse a step that does not compile into one graph. Without it, steps run slower
+# How generated code is called. `FastEpoch` steps in here, after torch.compile has made its checks.
+CALLER: ContextVar[Function] = ContextVar("CALLER", default=operator.call)
+
+
+def accelerator(args: Settings, networks: ActorCritic, cleanup: ExitStack) -> Fast:
     """The `fast` that `ppo` takes: it compiles what runs often, and on a GPU replays every step.
 
     torch.compile compiles again when something it assumed changes, and the CUDA graph is then
     recorded again. So an edit has the same effect with and without compiling.
     """
+    on_gpu = networks.device.type == "cuda"
+    size = sum(x.numel() for x in networks.parameters())
+    # A thread pays off only for about 2²⁶ multiplications a step. Idle ones spin, and slow others.
+    work = size * args.num_envs * args.num_steps / args.num_minibatches / ranks()
+    threads = torch.get_num_threads()
+    useful = threads if networks.pixels else min(threads, ceil(work / 2**26))
+    weights = weights_by_learner(networks)
+    separate = weights.keys() == {"actor", "critic"} and not (on_gpu or dist.is_initialized())
+    side_by_side = separate and args.compile and FULLGRAPH and useful <= 2 <= threads
+    cleanup.enter_context(torch_threads(1 if side_by_side else useful))
     if not args.compile:
         return lambda function: function
     # Trace the gradient into the step's one graph. A sweep may try more shapes than torch's eight.
@@ -1340,27 +1575,97 @@ def accelerator(args: Settings, device: torch.device, images: bool, cleanup: Exi
     cleanup.enter_context(torch._dynamo.config.patch(tracing))
     cleanup.callback(cuda_graph_of.cache_clear)
     # On a GPU, do not choose a sum's order by timing it, or a seed would not repeat. And only a
-    # convolution's sums are so long that they are worth a second kernel.
-    on_gpu = {"deterministic": True, "split_reductions": images}
-    wanted = on_gpu if device.type == "cuda" else CPU_OPTIONS
+    # large network's sums are so long that they are worth a second kernel.
+    wanted = {"deterministic": True, "split_reductions": size > 2**16} if on_gpu else CPU_OPTIONS
     options = {name: x for name, x in wanted.items() if name in torch._inductor.list_options()}
+    record = on_gpu and args.cuda_graphs and FULLGRAPH
 
     @cache
-    def fast(function: Callable[..., Any]) -> Callable[..., Any]:
+    def fast(function: Function) -> Function:
+        if function is run_epoch and FULLGRAPH:
+            return FastEpoch(weights, side_by_side, cleanup)
         often = function in (act, learn)  # for the rest, generating code costs more than it saves
-        compiled = partial(torch.compile, function, fullgraph=True, dynamic=False)
-        short = args.num_steps <= 128  # tracing a longer loop over the steps would take too long
-        if device.type == "cuda" and args.cuda_graphs and (often or short):
-            return compiled(backend=replay, options=options if often else None)
-        return compiled(options=options) if often else function
+        # Tracing a loop over more than 128 steps would take too long.
+        if often or (record and args.num_steps <= 128):
+            how = {"inductor": options if often else None, "record": record}
+            return torch.compile(
+                function, fullgraph=FULLGRAPH, dynamic=False, backend=backend, options=how
+            )
+        return function
 
     return fast
 
 
-def replay(graph: Any, examples: list[Any], options: Any = None) -> Callable[..., Any]:
-    """A backend for torch.compile. With options, it first fuses the graph into fewer kernels."""
-    function = torch._inductor.compile(graph, examples, options) if options else graph
-    return lambda *inputs: cuda_graph_of(function)(*inputs)
+def backend(graph: Any, examples: list[Any], options: Info) -> Function:
+    """Turns what torch.compile traced into fused kernels, into a CUDA graph, or into both."""
+    if options["inductor"]:
+        graph = torch._inductor.compile(graph, examples, options["inductor"])
+    return lambda *inputs: CALLER.get()(
+        cuda_graph_of(graph) if options["record"] else graph, *inputs
+    )
+
+
+class FastEpoch:
+    """`run_epoch` with the same results, by two shortcuts.
+
+    Before each call torch.compile checks all that it assumed, which costs a fifth of a small step.
+    Nothing else runs during an epoch, so once a call repeats the last, the rest go unchecked.
+    And generated code lets go of Python's lock, so the actor can learn beside the critic.
+    """
+
+    def __init__(self, weights: dict[str, list[Tensor]], apart: bool, cleanup: ExitStack) -> None:
+        self.weights = weights
+        self.apart = apart
+        self.repeatable: dict[Names, list[Any]] = {}  # the last such call, by its learners
+        self.thread = cleanup.enter_context(
+            ThreadPoolExecutor(1, "actor", torch.set_num_threads, [1])
+        )
+
+    def __call__(self, gradient_step: Function, minibatches: Tensors) -> Log:
+        if not self.apart:
+            return self.begin(gradient_step, minibatches, *self.weights)()
+        actor = self.begin(gradient_step, minibatches, "actor")
+        if self.apart and len(self.repeatable) == 2:  # so neither draws noise, or reads the other
+            actor = self.thread.submit(actor).result
+        critic = self.begin(gradient_step, minibatches, "critic")()
+        names, values = actor()
+        return Log(names + critic.names, torch.cat([values, critic.values]))
+
+    def begin(
+        self, gradient_step: Function, minibatches: Tensors, *learners: str
+    ) -> Callable[[], Log]:
+        """Take the steps that need checking, and return a function that takes the others."""
+
+        def intercept(function: Function, *inputs: Tensor) -> Sequence[Any]:
+            call = [function, *[None if x is rows else x for x in inputs]]
+            if [*map(id, call)] == [*map(id, self.repeatable.get(learners, []))]:
+                repeated.extend(call)
+                return [None]
+            noise = torch.get_rng_state()
+            outputs = function(*inputs)
+            others = {x for name in self.weights.keys() - learners for x in self.weights[name]}
+            self.apart &= others.isdisjoint(inputs) and noise.equal(torch.get_rng_state())
+            if len(outputs) == 1:
+                self.repeatable[learners] = call
+            return outputs
+
+        @torch.no_grad()
+        def finish() -> Log:
+            for rows in minibatches[len(logs) :]:
+                function, *inputs = [rows if x is None else x for x in repeated]
+                logs.append(Log(log.names, *function(*inputs)))
+            return added_up(logs)
+
+        logs: list[Log] = []
+        repeated: list[Any] = []
+        token = CALLER.set(intercept)
+        for rows in minibatches:
+            log = gradient_step(rows, learners)
+            if repeated:
+                break
+            logs.append(log)
+        CALLER.reset(token)
+        return finish
 
 
 class CudaGraph:
@@ -1370,7 +1675,7 @@ class CudaGraph:
     so an input that comes from other memory is copied in, and each result is copied out.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Function) -> None:
         self.function = function
         self.stream = torch.cuda.Stream()  # recording needs a stream of its own
         self.inputs: list[Tensor] = []
@@ -1390,10 +1695,7 @@ class CudaGraph:
         self.calls += 1
         if self.calls <= 3:  # ordinary calls, as torch advises: kernels compile, libraries start
             versions = [x._version for x in self.inputs]
-            self.stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.stream):
-                self.outputs = self.function(*self.inputs)
-            torch.cuda.current_stream().wait_stream(self.stream)
+            self.outputs = self.function(*self.inputs)
             self.written = [x._version != v for x, v in zip(self.inputs, versions, strict=True)]
         if self.calls == 4:  # recording runs nothing, so the replay below is this call's step
             self.graph = torch.cuda.CUDAGraph()
@@ -1408,70 +1710,73 @@ class CudaGraph:
 cuda_graph_of = cache(CudaGraph)  # torch keeps compiled functions, but a run frees its graphs
 
 
-def set_precision(args: Settings, cleanup: ExitStack) -> bool:
+def set_precision(args: Settings, device: torch.device, cleanup: ExitStack) -> bool:
     """Choose how products are computed. Returns whether a CPU should do so in bfloat16."""
-    backends: Any = torch.backends
-    cpu = torch.cpu.get_capabilities()
-    cleanup.callback(setattr, backends.cudnn, "deterministic", backends.cudnn.deterministic)
-    backends.cudnn.deterministic = args.torch_deterministic
-    for matmul in (backends.mkldnn.matmul, backends.cuda.matmul):
-        cleanup.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-    if pick_device(args).type == "cuda":
-        if backends.cuda.matmul.fp32_precision != "tf32":
-            cleanup.callback(setattr, backends.cuda.matmul, "allow_tf32", False)
-            backends.cuda.matmul.allow_tf32 = True  # sets fp32_precision too: the two must agree
+
+    def change(owner: object, name: str, value: object) -> None:
+        cleanup.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    change(torch.backends.cudnn, "deterministic", args.torch_deterministic)
+    if device.type == "cuda":
+        matmul = torch.backends.cuda.matmul
+        if matmul.fp32_precision != "tf32":
+            change(matmul, "fp32_precision", matmul.fp32_precision)
+            change(matmul, "allow_tf32", True)  # sets fp32_precision too: the two must agree
         return False
-    bf16 = bool(cpu.get("avx512_bf16"))
-    if bf16 and not (args.bf16 or cpu.get("amx_bf16")) and args.optimizer == "adam":
-        # Asking for bf16 sends products to oneDNN, which on AMD's CPUs is twice as fast as MKL.
-        # Without AMX they still run in float32. Muon's many small products would get slower.
-        backends.mkldnn.matmul.fp32_precision = "bf16"
-    return bf16 and args.bf16
+    return args.bf16 and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 # ---- The machine: cores, memory, seeds and torchrun ----------------------------------------------
 
+ONE_RUN = threading.RLock()  # runs share torch's generators and settings, so threads take turns
 
-def enter_process(args: Args, cleanup: ExitStack) -> None:
-    """Take the cores, and join torchrun's other ranks, until `cleanup` ends."""
+
+def enter_process(args: Args, cleanup: ExitStack) -> torch.device:
+    """Take the device and the cores, and join torchrun's other ranks, until `cleanup` ends."""
+    cleanup.enter_context(ONE_RUN)
     cleanup.callback(libc, "malloc_trim", 0)  # hand back what the run has freed
     threads = torch.get_num_threads()
-    device = pick_device(args)
-    if device.type == "cuda":
+    device = pick_device(checked(args))
+    on_gpu = device.type == "cuda"
+    if on_gpu:
         cleanup.enter_context(torch.cuda.device(device))
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        store, rank, world = next(dist.rendezvous("env://"))
+    if int(os.getenv("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        store, number, world = next(dist.rendezvous("env://"))
         # After a restart the store still holds the dead ranks' addresses, so use new keys.
-        store = dist.PrefixStore(f"start {store.add(f'starts of rank {rank}', 1)}", store)
-        nccl = device.type == "cuda"
+        starts = store.add(f"starts of rank {number}", 1)
+        store = dist.PrefixStore(f"start {starts}", store)
         with polite_workers():
-            patience = timedelta(days=1)  # the others wait while rank 0 evaluates
-            dist.init_process_group("nccl" if nccl else "gloo", None, patience, world, rank, store)
+            wait = timedelta(days=1)  # for rank 0, while it evaluates
+            dist.init_process_group("nccl" if on_gpu else "gloo", None, wait, world, number, store)
         # End the group, or Python's exit may crash. But not after an error on NCCL: that can hang.
-        cleanup.push(lambda error, *_: None if error and nccl else dist.destroy_process_group())
+        cleanup.push(lambda error, *_: None if error and on_gpu else dist.destroy_process_group())
         threads = cores()  # torchrun would leave each rank one thread
     cleanup.enter_context(torch_threads(min(cores(), threads)))
+    return device
 
 
-def prepare_together(args: Args, make_envs: MakeEnvs) -> tuple[Settings, Checkpoint]:
+def prepare_together(
+    args: Args, make_envs: MakeEnvs, eval_envs: MakeEnvs
+) -> tuple[Settings, Checkpoint]:
     """Rank 0 decides, and all start from its checkpoint or raise its error."""
     # Each torchrun has a log folder of a random name, and in it one for each attempt at the job.
-    launch, _, attempt = os.environ.get("TORCHELASTIC_ERROR_FILE", "").rpartition("attempt_")
+    launch, _, attempt = os.getenv("TORCHELASTIC_ERROR_FILE", "").rpartition("attempt_")
     launches = [*filter(None, gather(launch))]
     restarted = any(gather(attempt[:1] not in ("", "0")))
-    path = Path(args.run_dir or "", "checkpoint.pt").expanduser()
     with shared_errors():
-        if ranks()[0] == 0 and restarted and args.run_dir and path.exists():
-            ours = set(launches) & set(read_checkpoint(path).get("launches", []))
-            args = replace(args, resume=args.run_dir, init_from=None) if ours else args
-        plan = prepare(args, make_envs) if ranks()[0] == 0 else None
+        if leads() and restarted and args.run_dir:
+            with suppress(RunError):  # nothing was saved before the restart
+                if set(launches) & set(read_checkpoint(args.run_dir).get("launches", [])):
+                    args = replace(args, resume=args.run_dir)  # the checkpoint is this job's own
+        plan = prepare(args, make_envs, eval_envs) if leads() else None
     used, start = gather(plan)[0]
     return used, start | {"launches": launches}
 
 
 def gather(x: Any) -> list[Any]:
     """Every rank's x."""
-    everyones = [x] * ranks()[1]
+    everyones = [x] * ranks()
     if dist.is_initialized():
         dist.all_gather_object(everyones, x)
     return everyones
@@ -1489,37 +1794,50 @@ def shared_errors() -> Iterator[None]:
         raise errors[0]
 
 
-def ranks() -> tuple[int, int]:
-    """This process's rank, and how many processes train together."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+def ranks() -> int:
+    """How many processes train together."""
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def leads() -> bool:
+    """Only rank 0 prints, writes files and evaluates."""
+    return rank() == 0
 
 
 def check_device(args: Args) -> None:
     """Refuse a GPU that this torch cannot use, and a machine that lacks what compiling needs."""
     device = pick_device(args)
-    try:
+    fix = "install a build of torch for this card, or pass --no-cuda"
+    with explained("torch cannot use the GPU", fix):
         torch.ones(1, device=device).exp().item()
-    except RuntimeError as error:
-        fix = "install a build of torch for this card, or pass --no-cuda"
-        raise RunError(f"torch cannot use the GPU ({gist(error)}): {fix}") from error
-    cxx = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
-    found: dict[str, object] = {f"a C++ compiler: install {cxx}": shutil.which(cxx)}
+    if not args.compile:
+        return
+    compiler = os.getenv("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+    needs: Info = {f"a C++ compiler: install {compiler}": shutil.which(compiler)}
     if device.type == "cuda":
-        cc = os.environ.get("CC") or shutil.which("clang") or "gcc"
-        found = {f"a C compiler: install {cc}": shutil.which(cc)}
-        found["Triton, and a GPU that it supports: install triton"] = has_triton()
+        compiler = os.getenv("CC") or shutil.which("clang") or "gcc"
+        needs = {f"a C compiler: install {compiler}": shutil.which(compiler)}
+        needs["Triton, and a GPU that it supports: install triton"] = has_triton()
     header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
-    found["Python.h: install python3-dev"] = header.exists() or sys.platform != "linux"
-    if args.compile and (missing := [need for need in found if not found[need]]):
-        raise RunError(f"torch.compile needs {missing[0]}, or pass --no-compile")
+    needs["Python.h: install python3-dev"] = header.exists() or sys.platform != "linux"
+    for need, found in needs.items():
+        if not found:
+            raise RunError(f"torch.compile needs {need}, or pass --no-compile")
+    fix = "set TORCHINDUCTOR_CACHE_DIR to a folder that you can write to, or pass --no-compile"
+    with explained("torch.compile has no cache", fix, OSError):
+        __import__("torch._dynamo")  # which makes that folder
 
 
 def pick_device(args: Args) -> torch.device:
     if not (args.cuda and torch.cuda.is_available()):
         return torch.device("cpu")
-    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (gpus := torch.cuda.device_count()):
+    if ranks_here() > (gpus := torch.cuda.device_count()):
         raise RunError(f"each rank needs a GPU, and there are {gpus}: lower --nproc-per-node")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    return torch.device("cuda", int(os.getenv("LOCAL_RANK", torch.cuda.current_device())))
 
 
 EVALUATION, TRAINING, WEIGHTS = range(3)  # each purpose draws its own seeds from the run's
@@ -1538,9 +1856,18 @@ def seeded(seed: int, *purpose: int) -> Iterator[int]:
         yield drawn
 
 
+@contextmanager
+def torch_defaults() -> Iterator[None]:
+    """New tensors are float32 on the CPU for a while, whatever the calling program has set."""
+    with torch.device("cpu"), ExitStack() as restore:
+        restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        yield
+
+
 def cores() -> int:
     """This process's share of the cores. joblib knows of affinities and of containers' quotas."""
-    return max(1, joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, joblib.cpu_count() // ranks_here())
 
 
 def free_memory() -> int:
@@ -1549,7 +1876,12 @@ def free_memory() -> int:
         allowed = int(Path("/sys/fs/cgroup/memory.max").read_text())
         ours = psutil.Process().memory_info()
         limits.append(allowed - (ours.rss - ours.shared))
-    return min(limits) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(limits) // ranks_here()
+
+
+def ranks_here() -> int:
+    """How many of torchrun's processes share this machine."""
+    return int(os.getenv("LOCAL_WORLD_SIZE", 1))
 
 
 @contextmanager
@@ -1574,16 +1906,26 @@ def libc(name: str, *arguments: int) -> None:
 # ---- Spaces: from any observation to a row, and from a sample to any action ----------------------
 
 
+Keys: TypeAlias = list[Any]  # those that lead to one part of a nested observation
+Shape: TypeAlias = list[int]
+Leaves: TypeAlias = list[tuple[Keys, Any]]  # the parts of a nested space
+
+
 class Task(NamedTuple):
     """What an agent must know of its environment. It sees each observation as one flat row."""
 
-    fields: list[tuple[list[Any], list[int]]]  # each part's keys, and its range if it is one-hot
-    shapes: list[list[int]]  # of each part; checkpoints of format 1 do not know them
-    images: list[dict[str, Any]]  # the first parts, each as the arguments of `NatureCNN`
+    fields: Leaves  # each part's keys, and its range if it is one-hot
+    shapes: list[Shape]  # of each part; checkpoints of format 1 do not know them
+    images: list[Info]  # the first parts, each as the arguments of `NatureCNN`
     obs_size: int  # numbers in a row
     seen: tuple[int, int]  # the actor sees fields[start:stop]; the critic sees all
     unseen: tuple[int, int]  # columns of a row that only the critic sees: (before, after)
-    actions: dict[str, Any]  # the action space, as the arguments of `Actions`
+    actions: Info  # the action space, as the arguments of `Actions`
+
+    @property
+    def as_bytes(self) -> bool:
+        """Whether a row is stored as bytes, because it has images and they all hold bytes."""
+        return {image["low"].dtype for image in self.images} == {torch.uint8}
 
     def for_actor(self) -> Task:
         """The layout without what only the critic may see."""
@@ -1591,65 +1933,81 @@ class Task(NamedTuple):
         parts = self.fields[seen], self.shapes[seen], self.images[seen]
         return Task(*parts, self.obs_size - sum(self.unseen), self.seen, (0, 0), self.actions)
 
+    def shown(self) -> object:
+        """Which parts the actor sees, and which kind of mask it obeys."""
+        return {str(keys) for keys, _ in self.for_actor().fields}, self.actions.get("mask")
 
-def describe(space: gym.Space, action_space: gym.Space, saved: Task | None, new: bool) -> Task:
-    """Lay out the spaces as a row. For a `new` run, refuse spaces that could be read two ways."""
-    everything = leaves(space, [], new)
+
+@torch_defaults()
+def describe(space: Any, action_space: Any, saved: Task | None) -> Task:
+    """Lay out the spaces as a row. For a new run, refuse spaces that could be read two ways."""
+    everything = leaves(space, [], strict=not saved)
     hidden = [part for part in everything if {"critic", "privileged_state"} & {*part[0]}]
     masks = [part for part in everything if "action_mask" in part[0] and part not in hidden]
     others = [part for part in everything if part not in masks + hidden]
-    if new and not masks and (not others or any("action_mask" in keys for keys, _ in hidden)):
+    hidden_mask = any("action_mask" in keys for keys, _ in hidden)
+    if not (saved or masks) and (hidden_mask or not others):
         raise RunError("the actor needs an observation, and any action_mask: move them out to it")
-    # Keep as plain numbers, not images or one-hot: masks, and what a saved network took as such.
-    as_given = [keys for keys, hot in saved.fields[len(saved.images) :] if not hot] if saved else []
-    as_given += [keys for keys, _ in masks]
+    # These stay plain numbers, not images or one-hot: masks, and what a saved network took as such.
+    as_given = [keys for keys, _ in masks]
+    if saved:
+        as_given += [keys for keys, one_hot in saved.fields[len(saved.images) :] if not one_hot]
     images = [(keys, x) for keys, x in hidden + others if is_image(x) and keys not in as_given]
     parts = images + [part for part in masks + others + hidden if part not in images]  # of a row
     fields = [(keys, [] if keys in as_given else categories(part)) for keys, part in parts]
-    shapes = [[int(n) for n in part.shape] for _, part in parts]
-    sizes = [columns_of(field, shape) for field, shape in zip(fields, shapes, strict=True)]
+    shapes = [[*map(int, part.shape)] for _, part in parts]
+    sizes = [*map(columns_of, fields, shapes)]
     start = sum(part in hidden for part in images)
     stop = start + len(masks + others)
-    bounds = [{"low": torch.tensor(x.low), "high": torch.tensor(x.high)} for _, x in images]
     unseen = sum(sizes[:start]), sum(sizes[stop:])
-    actions = describe_actions(action_space, masks if new else [])
-    return Task(fields, shapes, bounds, sum(sizes), (start, stop), unseen, actions)
+    encoders = [
+        {"low": torch.tensor(x.low), "high": torch.tensor(x.high), "squash": not x.is_bounded()}
+        for _, x in images
+    ]
+    actions = describe_actions(action_space, [] if saved else masks)
+    found = Task(fields, shapes, encoders, sum(sizes), (start, stop), unseen, actions)
+    return keep_layout(saved, found) if saved else found
 
 
-def is_image(space: gym.Space) -> bool:
-    """Whether it holds bytes, and is large enough for the convolutions."""
-    pixels = isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) > 1
-    return pixels and min(space.shape[height_axis(space.shape) :][:2]) >= 36
+def is_image(space: Any) -> bool:
+    """Whether it holds bytes or has channels, and is large enough for the convolutions."""
+    axes = 2 if space.dtype == np.uint8 else 3  # a plain matrix of floats is seldom a picture
+    if not isinstance(space, Box) or len(space.shape) < axes:
+        return False
+    at = height_axis(space.shape)
+    return min(space.shape[at : at + 2]) >= 36
 
 
-def categories(space: gym.Space) -> list[int]:
+def categories(space: Any) -> Shape:
     """The range of the values, if they are names and not amounts. Each value gets a column."""
-    if not isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+    if not isinstance(space, Discrete | MultiDiscrete):
         return []
-    counts = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
+    counts = space.n if isinstance(space, Discrete) else space.nvec
     return [int(np.min(space.start)), int(np.max(np.int64(space.start) + counts))]
 
 
-def columns_of(field: tuple[list[Any], list[int]], shape: list[int]) -> int:
-    return math.prod(shape) * (len(range(*field[1])) if field[1] else 1)
+def columns_of(field: tuple[Keys, Shape], shape: Shape) -> int:
+    first, stop = field[1] or (0, 1)
+    return prod(shape) * (stop - first)
 
 
-def leaves(space: Any, keys: list[Any], new: bool) -> list[tuple[list[Any], Any]]:
+def leaves(space: Any, keys: Keys, strict: bool = False) -> Leaves:
     """The arrays in a nested space, each with the keys that lead to it."""
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        inner = dict(space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space))
-        if new and "critic" in inner and not inner.keys() & {"actor", "policy"}:
+    if isinstance(space, Dict | Tuple):
+        inner = dict(space.items() if isinstance(space, Dict) else enumerate(space))
+        if strict and "critic" in inner and not inner.keys() & {"actor", "policy"}:
             fix = "call it privileged_state to hide it from the actor, or else give it another name"
             raise RunError(f"an observation has `critic`, but no `actor` or `policy`: {fix}")
-        return [leaf for key, part in inner.items() for leaf in leaves(part, [*keys, key], new)]
+        return [leaf for key, part in inner.items() for leaf in leaves(part, [*keys, key], strict)]
     if not isinstance(space, gym.Space) or space.shape is None:
-        raise RunError(f"observations are {type(space).__name__}: give a gymnasium.spaces.Box")
+        fix = "make that a gymnasium.spaces.Box, or filter it out"
+        raise RunError(f"obs{keys or ''} is a {type(space).__name__} space: {fix}")
     return [(keys, space)]
 
 
 # <<< Only in this script: its kinds of action.
-def describe_actions(space: Any, masks: list[Any]) -> dict[str, Any]:
-    if not (isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f"):
+def describe_actions(space: Any, masks: Leaves) -> Info:
+    if not (isinstance(space, Box) and space.low.dtype.kind == "f"):
         recipe = "the recipe for Dict and Tuple actions in docs/recipes.md"
         fix = recipe if space.shape is None else "ppo_discrete.py"
         raise RunError(f"{SCRIPT}.py cannot choose actions from {type(space).__name__}: use {fix}")
@@ -1661,56 +2019,61 @@ def describe_actions(space: Any, masks: list[Any]) -> dict[str, Any]:
 
 def keep_layout(task: Task, found: Task) -> Task:
     """The layout that a network was made for, if the environment still has its spaces."""
-    lists = partial(tree_map_only, Tensor, Tensor.tolist)
-    same = lists(found.actions | task.actions | {"mask": 0}) == lists(found.actions | {"mask": 0})
-    same &= sorted(task.fields, key=str) == sorted(found.fields, key=str)
-    if not same or task.obs_size != found.obs_size:
+    actions = found.actions | task.actions
+
+    def essence(layout: Task, actions: Info) -> object:
+        numbers = tree_map_only(Tensor, Tensor.tolist, actions | {"mask": None})
+        return sorted(map(str, layout.fields)), layout.obs_size, numbers
+
+    if essence(task, actions) != essence(found, found.actions):
         raise RunError("the saved run has other observations or actions: keep its environment")
-    return task._replace(actions=found.actions | task.actions)
+    return task._replace(actions=actions)
 
 
 def parts_of(task: Task, observations: Any) -> list[Array]:
     """The arrays in one observation or in a batch: all NumPy's, or all tensors if one is."""
     try:
-        parts = [reduce(getitem, keys, observations) for keys, _ in task.fields]
+        parts = [reduce(operator.getitem, keys, observations) for keys, _ in task.fields]
     except (LookupError, TypeError, ValueError) as error:
         wanted = [keys for keys, _ in task.fields]
         raise RunError(f"an observation lacks a part ({error}): give all of {wanted}") from None
     if tensors := [x for x in parts if isinstance(x, Tensor)]:
         return [torch.as_tensor(x, device=tensors[0].device) for x in parts]
-    return [np.asarray(x) for x in parts]
+    return [*map(np.asarray, parts)]
 
 
 def is_batch(task: Task, parts: list[Array]) -> bool:
     """Whether these are the parts of a batch or of one observation. All else is refused."""
     shapes = [list(x.shape) for x in parts]
     batch = shapes != task.shapes and all(shapes) and fits(task, [s[1:] for s in shapes])
-    # Format 1 kept no shapes, so there one matrix cannot be told from a batch of wrong rows.
+    # Where the shapes are not known, one matrix cannot be told from a batch of wrong rows.
     unsure = not (task.shapes or task.images or shapes[1:]) and len(shapes[0]) > 1
     if not batch and (unsure or not fits(task, shapes)):
         right = task.shapes or f"a row of {task.obs_size} numbers"
         raise RunError(f"an observation's parts have shapes {shapes}: give {right}, or a batch")
-    floats = [x for x in parts[: len(task.images)] if "float" in str(x.dtype)]
-    if not torch.compiler.is_compiling() and any((x % 1 != 0).any() for x in floats):
-        raise RunError("observations are fractions, but their space is uint8: leave them unscaled")
+    for x, image in zip(parts, task.images, strict=False):
+        whole = image["low"].dtype == torch.uint8
+        if whole and not torch.compiler.is_compiling() and (x % 1 != 0).any():
+            raise RunError("an image has fractions, but its space is uint8: leave it unscaled")
     return batch
 
 
-def fits(task: Task, shapes: list[list[int]]) -> bool:
+def fits(task: Task, shapes: list[Shape]) -> bool:
     """Whether the parts of one observation may have these shapes. Any may come flattened."""
     pairs = zip(shapes, task.shapes, strict=False)
-    same = all(a == b or (len(a) < 2 and math.prod(a) == math.prod(b)) for a, b in pairs)
+    same = all(a == b or (len(a) < 2 and prod(a) == prod(b)) for a, b in pairs)
     return same and sum(map(columns_of, task.fields, shapes)) == task.obs_size
 
 
 def flatten(task: Task, parts: list[Array], as_bytes: bool = False) -> Array:
     """The parts of a batch of observations as rows of float32 or of bytes, in their own library."""
-    xp: Any = torch if isinstance(parts[0], Tensor) else np
+    xp = library_of(parts[0])
     columns = []
-    for i, (x, (_, one_hot)) in enumerate(zip(parts, task.fields, strict=True)):
-        x = x[..., None] == xp.arange(*one_hot, device=x.device) if one_hot else x
-        x = x.reshape(x.shape[0], math.prod(x.shape[1:]))
-        dtype = xp.uint8 if as_bytes and i < len(task.images) else xp.float32
+    for x, (_, one_hot) in zip(parts, task.fields, strict=True):
+        if one_hot:
+            x = x[..., None] == xp.arange(*one_hot, device=x.device)
+        x = x.reshape(x.shape[0], prod(x.shape[1:]))
+        dtype = xp.uint8 if as_bytes and len(columns) < len(task.images) else xp.float32
         x = x.to(dtype) if xp is torch else np.ascontiguousarray(x, dtype)
         if as_bytes and dtype == xp.float32:  # a dense copy, in which each number is 4 bytes
             x = xp.concatenate([x.reshape(-1)]).view(xp.uint8).reshape(len(x), -1)
@@ -1718,10 +2081,15 @@ def flatten(task: Task, parts: list[Array], as_bytes: bool = False) -> Array:
     return xp.concatenate(columns, 1)
 
 
+def library_of(x: Array) -> Any:
+    """torch or NumPy. Code that works in either calls it `xp`."""
+    return torch if isinstance(x, Tensor) else np
+
+
 class Agent(nn.Module):
     """The actor and the critic, for raw observations: a batch of them, or a single one."""
 
-    def __init__(self, task: Task, hidden_sizes: Sequence[int]) -> None:
+    def __init__(self, task: Task, hidden_sizes: Sizes) -> None:
         super().__init__()
         self.task = task
         encoders = [NatureCNN(**image) for image in task.images]
@@ -1729,31 +2097,41 @@ class Agent(nn.Module):
         seen = slice(task.seen[0] * NatureCNN.features, -task.unseen[1] or None)
         self.networks = ActorCritic(size, Actions(**task.actions), hidden_sizes, encoders, seen)
 
-    def forward(self, observations: Any) -> Tensor:
+    def forward(self, observations: Any, sample: bool = False) -> Tensor:
         """The most likely actions, ready for the environment."""
-        policy, _, pick = self.judge(observations, acting=True)
-        return self.networks.actions.for_env(policy.most_likely())[pick]
+        policy, _, pick = self.judge(observations)
+        action = policy.sample() if sample else policy.most_likely()
+        return self.networks.actor.actions.for_env(action)[pick]
 
     def sample(self, observations: Any) -> Tensor:
         """Actions drawn from the policy, ready for the environment."""
-        policy, _, pick = self.judge(observations, acting=True)
-        return self.networks.actions.for_env(policy.sample())[pick]
+        return self(observations, sample=True)
+
+    def distribution(self, observations: Any) -> dict[str, Tensor]:
+        """π(·|s): its "probabilities", or its "mean" and "std" in the environment's units."""
+        policy, _, pick = self.judge(observations)
+        return {name: x[pick] for name, x in self.networks.actor.actions.describe(policy).items()}
+
+    def log_prob(self, observations: Any, actions: Any) -> Tensor:
+        """log π(a|s) of actions as the environment takes them."""
+        policy, value, pick = self.judge(observations)
+        actions = torch.as_tensor(actions, device=value.device).reshape(len(value), -1)
+        return self.networks.actor.actions.log_prob(policy, actions)[pick]
 
     def value(self, observations: Any) -> Tensor:
         """V(s), in the environment's reward units."""
         _, value, pick = self.judge(observations, acting=False)
         return self.networks.value_norm.undo(value)[pick]
 
-    def judge(self, observations: Any, acting: bool) -> tuple[Policy, Tensor, int | slice]:
+    def judge(self, observations: Any, acting: bool = True) -> tuple[Policy, Tensor, Any]:
         """π and V for a batch, and the index that undoes a batch axis that had to be added."""
         task = self.task.for_actor() if acting else self.task
         parts = parts_of(task, observations)
         batch = is_batch(task, parts)
-        rows = torch.as_tensor(flatten(task, [x if batch else x[None] for x in parts]))
+        rows = tensor_of(flatten(task, [x if batch else x[None] for x in parts]))
         if acting:  # zeros stand in for the critic's parts
-            rows = nn.functional.pad(rows, self.task.unseen)
-        policy, value = self.networks(rows.to(self.networks.value_norm.mean.device))
-        return policy, value, slice(None) if batch else 0
+            rows = pad(rows, self.task.unseen)
+        return *self.networks(rows.to(self.networks.device)), slice(None) if batch else 0
 
 
 class NatureCNN(nn.Module):
@@ -1761,18 +2139,19 @@ class NatureCNN(nn.Module):
 
     features = 512
 
-    def __init__(self, low: Tensor, high: Tensor, pad: bool = True) -> None:
+    def __init__(self, low: Tensor, high: Tensor, squash: bool = False, pad: bool = True) -> None:
         super().__init__()
         at = height_axis(low.shape)
         self.pixels = low.numel()
-        self.shape = low.shape[:at].numel(), *low.shape[at : at + 2], low.shape[at + 2 :].numel()
+        self.shape = prod(low.shape[:at]), *low.shape[at : at + 2], prod(low.shape[at + 2 :])
+        self.squash = squash  # an image without bounds, such as one of depths, goes through asinh
         # Map each channel's bounds onto 0 and 1.
         low, high = self.as_images(torch.stack([low, high]).flatten(1).float()).split(1)
-        self.low = nn.Buffer(low.amin((2, 3), keepdim=True), persistent=False)
+        self.low = Buffer(low.amin((2, 3), keepdim=True), persistent=False)
         span = high.amax((2, 3), keepdim=True) - self.low
-        self.scale = nn.Buffer(1 / span.clamp(min=1), persistent=False)
+        self.scale = Buffer(1 / span.where(span > 0, 1), persistent=False)
         # The strides reach the last pixel of a side only if it has 4 more than a multiple of 8.
-        self.padding = 0, (4 - self.shape[2]) % 8 * pad, 0, (4 - self.shape[1]) % 8 * pad
+        self.padding = (0, (4 - self.shape[2]) % 8, 0, (4 - self.shape[1]) % 8) if pad else ()
         self.layers = nn.Sequential()
         for sizes in [(low.shape[1], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)]:
             self.layers.extend([layer(nn.Conv2d(*sizes)), nn.ReLU()])  # in, out, kernel, stride
@@ -1784,22 +2163,21 @@ class NatureCNN(nn.Module):
         return rows.unflatten(1, self.shape).movedim(4, 2).flatten(1, 2)
 
     def forward(self, rows: Tensor) -> Tensor:
-        images = (self.as_images(rows) - self.low) * self.scale
-        images = nn.functional.pad(images, self.padding)
+        images = self.as_images(rows)
+        images = images.asinh() if self.squash else (images - self.low) * self.scale
+        images = pad(images, self.padding)
         return self.layers(images.contiguous(memory_format=torch.channels_last))  # for speed
 
 
-def height_axis(shape: Sequence[int]) -> int:
+def height_axis(shape: Sizes) -> int:
     """An image's height and width are its largest two neighbouring axes. Others are channels."""
     return int(np.argmax([a * b for a, b in pairwise(shape)]))
 
 
 # ---- Environments --------------------------------------------------------------------------------
 
-MakeEnvs: TypeAlias = Callable[[int, int], gym.vector.VectorEnv] | gym.vector.VectorEnv | None
-Callback: TypeAlias = Callable[[dict[str, float]], object] | None
 POOL_SETTINGS = {"seed", "num_envs", "batch_size"}  # envpool's, which only the run may set
-FAMILY_OPTIONS: dict[str, dict[str, Any]] = {
+FAMILY_OPTIONS: dict[str, Info] = {
     "atari": {"episodic_life": True, "reward_clip": True},
     "vizdoom": {"use_combined_action": True},  # or its buttons would pose as a Box
     "metaworld": {"partially_observable": False},  # or it would hide the goal
@@ -1807,355 +2185,415 @@ FAMILY_OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def start_pools(
-    args: Settings, make_envs: MakeEnvs, agent: Agent, seed: int, cleanup: ExitStack
+    args: Settings,
+    make_envs: MakeEnvs,
+    networks: ActorCritic,
+    task: Task,
+    seed: int,
+    cleanup: ExitStack,
 ) -> list[Envs]:
-    """This rank's training environments. An even number of envpool's is split into two groups."""
-    count = len(range(ranks()[0], args.num_envs, ranks()[1]))
-    size = count // math.gcd(count, 2) if family_of(args, make_envs) else count
-    opened = [open_envs(args, make_envs, size, seed + i, agent.task) for i in range(0, count, size)]
-    return [cleanup.enter_context(envs).for_training(agent.networks, args) for envs in opened]
+    """This rank's training environments. envpool's form two groups, so that one is always busy."""
+    count = len(range(rank(), args.num_envs, ranks()))
+    family = family_of(args, make_envs)
+    # These step in less time than it would take to send a GPU a second batch of observations.
+    instant = family in ("classic_control", "toy_text") and networks.device.type == "cuda"
+    size = count // 2 if family and count % 2 == 0 and not instant else count
+    build = make_envs or partial(build_envs, args, stagger=True)
+    pools = []
+    for first in range(0, count, size):
+        envs = cleanup.enter_context(open_envs(args, build, size, seed + first, task))
+        envs.final_value = partial(discounted_value, networks, args.gamma)
+        pools.append(envs)
+    return pools
+
+
+def discounted_value(networks: ActorCritic, gamma: float, rows: Array) -> Tensor:
+    _, value = networks(tensor_of(rows).to(networks.device))
+    return gamma * networks.value_norm.undo(value).to(rows.device)
 
 
 @contextmanager
 def open_envs(
-    args: Settings, make_envs: MakeEnvs, count: int, seed: int, task: Task | None = None
+    args: Args, make_envs: MakeEnvs, count: int, seed: int, task: Task | None
 ) -> Iterator[Envs]:
     """The one door for environments: builds and checks them, and closes them afterwards."""
-    if make_envs and not callable(make_envs):  # the caller built it, and will close it
-        check_env(make_envs)
-        if (pool := envpool_in(make_envs)) and pool.config.get("episodic_life"):
-            raise RunError("this pool's reset would not start new games: build it in make_envs")
-        yield Envs(make_envs, seed, task, args.log_info)
-        return
-    with polite_workers():
-        env = make_envs(count, seed) if make_envs else build_envs(args, count, seed)
-    try:
+    with ExitStack() as cleanup:
+        env = make_envs or partial(build_envs, args)
+        if callable(env):  # otherwise the caller built it, and will close it
+            with polite_workers():
+                env = env(count, seed)
+            cleanup.callback(close_env, env)
+            if getattr(env, "num_envs", count) != count:
+                cause = f"make_envs(num_envs={count}) gave {env.num_envs} environments"
+                raise RunError(f"{cause}: build num_envs")
         check_env(env)
-        if env.num_envs != count:
-            cause = f"make_envs(num_envs={count}) gave {env.num_envs} environments"
-            raise RunError(f"{cause}: build num_envs")
         yield Envs(env, seed, task, args.log_info)
-    finally:
-        # Closing would wait for ever if a worker process has died, or hangs.
-        inner = getattr(env, "unwrapped", None)
-        workers = inner.processes if isinstance(inner, gym.vector.AsyncVectorEnv) else []
-        deadline = threading.Timer(5, lambda: [worker.kill() for worker in workers])
-        deadline.start()
-        with suppress(Exception), warnings.catch_warnings(action="ignore"):
-            env.close()
-        deadline.cancel()
+
+
+def close_env(env: Any) -> None:
+    """Closing would wait for ever if a worker process has died or hangs, so they get 5 seconds."""
+    with suppress(Exception), warnings.catch_warnings(action="ignore"), ExitStack() as cleanup:
+        for worker in env.unwrapped.processes if isinstance(env.unwrapped, AsyncVectorEnv) else []:
+            deadline = threading.Timer(5, worker.kill)
+            deadline.start()
+            cleanup.callback(deadline.cancel)
+        env.close()
 
 
 def check_env(env: Any) -> None:
-    if not (isinstance(env, gym.vector.VectorEnv) and hasattr(env, "num_envs")):
+    if not (isinstance(env, VectorEnv) and hasattr(env, "num_envs")):
         fix = "return a gymnasium.vector.VectorEnv with its num_envs, such as gym.make_vec(ID, n)"
         raise RunError(f"make_envs gave a {type(env).__name__}: {fix}")
     if (pool := envpool_in(env)) and pool.config["max_num_players"] > 1:
-        raise RunError("this task has several players, and PPO trains one: choose another")
+        fix = "for a board game of two, use docs/examples/self_play.py"
+        raise RunError(f"this task has several players, and this script trains one: {fix}")
     if pool and pool.is_async:
         raise RunError("this envpool is asynchronous: drop batch_size where you make it")
     for name in ("single_observation_space", "single_action_space"):
         if not isinstance(getattr(env, name, None), gym.Space):
             raise RunError(f"the VectorEnv's {name} is no Gymnasium space: set it to one")
-    mode = env.metadata.get("autoreset_mode")
-    if getattr(mode, "value", mode) not in ("NextStep", "SameStep"):
+    if (mode := reset_mode(env)) not in ("NextStep", "SameStep"):
         line = 'metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}'
         fix = f"add {line}, or SAME_STEP if the step that ends an episode also resets"
         raise RunError(f"the environment's autoreset mode is {mode}: {fix}")
-    inner = env.unwrapped.envs if isinstance(env.unwrapped, gym.vector.SyncVectorEnv) else []
-    if len({id(x.unwrapped) for x in inner}) < len(inner):
+    singles = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
+    if len({id(x.unwrapped) for x in singles}) < len(singles):
         raise RunError("the vector's slots share one object: make each lambda build its own")
     if wrapper := re.search("Normalize(Observation|Reward)", f"{env} {ask_each(env, '__str__')}"):
         raise RunError(f"{wrapper[0]} would falsify the scores: drop it, as the agent normalises")
 
 
-def ask_each(env: gym.vector.VectorEnv, method: str, *arguments: object) -> Sequence[Any]:
+def reset_mode(env: VectorEnv) -> object:
+    # Before Gymnasium 1.4, vectors of one class share their metadata, so ask the vector first.
+    mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
+    return getattr(mode, "value", mode)
+
+
+def ask_each(env: VectorEnv, method: str, *arguments: object) -> Any:
     """Call each of the single environments, in a vector that is made of such."""
-    singles = isinstance(env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+    singles = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
     return env.unwrapped.call(method, *arguments) if singles else []
 
 
-def envpool_in(env: gym.vector.VectorEnv) -> Any:
+def each_has(env: VectorEnv, name: str) -> bool:
+    return set(ask_each(env, "has_wrapper_attr", name)) == {True}
+
+
+def envpool_in(env: VectorEnv) -> Any:
     """The pool behind the wrappers, or None if the environment is not envpool's."""
-    pool = env.pools[0] if isinstance(env, Pools) else env.unwrapped
+    pool = env.unwrapped.pools[0] if isinstance(env.unwrapped, Pools) else env.unwrapped
     return pool if any(kind.__name__ == "EnvPoolMixin" for kind in type(pool).__mro__) else None
 
 
-def time_limit(env: gym.vector.VectorEnv) -> int:
+def time_limit(env: VectorEnv) -> int:
     """The steps after which the task says that it ends an episode, or 0."""
     if pool := envpool_in(env):
         return pool.config["max_episode_steps"] % (2**31 - 1)  # which is its way to say never
-    if set(ask_each(env, "has_wrapper_attr", "_max_episode_steps")) == {True}:  # TimeLimit's
+    if each_has(env, "_max_episode_steps"):  # TimeLimit's
         return max(ask_each(env, "_max_episode_steps"))
     return getattr(env.spec, "max_episode_steps", None) or 0
 
 
-def mask_in_info(env: gym.vector.VectorEnv, info: dict[str, Any], task: Task | None) -> str:
-    """The key of the action mask in `info`, or "" if there is none or it must not be used."""
-    own = any("action_mask" in keys for keys, _ in leaves(env.single_observation_space, [], False))
-    taken = task.actions.get("mask") if task else "float" not in str(env.single_action_space.dtype)
-    # In envpool, only legal_action_mask counts: its Taxi has action_mask, but allows every move.
-    key = "legal_action_mask" if "legal_action_mask" in info or envpool_in(env) else "action_mask"
-    return key if key in info and taken and not own else ""
-
-
 class Envs:
-    """A vector environment as a `Pool` whose observations are rows. It tallies its episodes."""
+    """A vector environment as a `Pool` whose observations are rows."""
 
-    def __init__(self, env: Any, seed: int, task: Task | None, info_keys: Sequence[str]) -> None:
+    final_value: Function | None = None  # γV(rows), which only training needs
+    seconds = 0.0  # spent in `send` and `recv`
+    bootstrapped = 0.0  # the sum of the values that were added to rewards
+
+    def __init__(self, env: VectorEnv, seed: int, task: Task | None, logged: Names) -> None:
         self.env = env
-        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode(env.metadata["autoreset_mode"])}
-        self.same_step = self.metadata["autoreset_mode"].value == "SameStep"
+        self.metadata = {"autoreset_mode": AutoresetMode(reset_mode(env))}
+        self.same_step = reset_mode(env) == "SameStep"
         pool = envpool_in(env)
-        self.atari = type(pool).__name__.startswith("Atari")
         first = env.reset() if pool else env.reset(seed=seed)  # envpool is seeded when it is made
         if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
             raise RunError("a VectorEnv's reset must return the observations and one info dict")
-        obs, self.info = first
-        if pool and (unknown := set(info_keys) - self.info.keys()):
-            raise RunError(f"info has no {unknown}: choose --log-info from {', '.join(self.info)}")
-        space = env.single_observation_space
-        self.mask_key = mask_in_info(env, self.info, task)
-        if self.mask_key:
-            mask = gym.spaces.MultiBinary(self.info[self.mask_key].shape[1:])
-            space = gym.spaces.Dict(observation=space, action_mask=mask)
-        self.spaces = space, env.single_action_space
-        found = describe(*self.spaces, task, new=not task)
-        self.task = keep_layout(task, found) if task else found
-        self.obs = self.as_rows(obs, self.info, check=True)
-        self.xp: Any = torch if isinstance(self.obs, Tensor) else np
+        obs, info = first
+        if pool and (unknown := set(logged) - info.keys()):
+            raise RunError(f"info has no {unknown}: choose --log-info from {', '.join(info)}")
+        self.reader = Reader(env, obs, info, task)
+        self.obs = self.reader.rows(obs, info, ended=np.False_)
+        self.xp = library_of(self.obs)
         self.resetting = self.xp.zeros(env.num_envs, dtype=bool, device=self.obs.device)
-        self.tally = Tally(self.xp, self.resetting, info_keys)
-        self.networks: ActorCritic | None = None  # only in training
-        self.steps = self.last_cut = 0
-        self.waited = self.bootstrapped = 0.0  # seconds spent in here, and V added to rewards
+        counter = AtariGames if type(pool).__name__.startswith("Atari") else Episodes
+        self.episodes = counter(self.resetting, logged)
+        self.stepped = False
 
-    def for_training(self, networks: ActorCritic, args: Settings) -> Envs:
-        self.networks = networks
-        self.gamma = args.gamma
-        # Episodes of one length would all start together, and a batch would see one moment of them.
-        # So the first ones are cut, at 16 different times. Atari's reset would not restart a game.
-        if isinstance(self.env, Pools) and not (self.same_step or self.atari):
-            self.cut_at = np.arange(self.env.num_envs) % 16 * time_limit(self.env) // 16
-            self.last_cut = int(self.cut_at.max()) + 1
-        return self
-
-    def as_rows(self, obs: Any, info: dict[str, Any], check: bool = False) -> Array:
-        if self.mask_key in info:
-            obs = {"observation": obs, "action_mask": info[self.mask_key]}
-        parts = parts_of(self.task, obs)
-        if check and (not is_batch(self.task, parts) or len(parts[0]) != self.env.num_envs):
-            raise RunError("reset must give an observation for each environment, along axis 0")
-        for x, (keys, one_hot) in zip(parts, self.task.fields, strict=True) if check else []:
-            low, high = one_hot or (0, 2)
-            whole = one_hot or (self.task.actions.get("mask") and "action_mask" in keys)
-            if whole and ((x < low) | (x >= high) | (x * 1 % 1 != 0)).any():
-                raise RunError(f"obs{keys or ''} must hold whole numbers from {low} to {high - 1}")
-        return flatten(self.task, parts, as_bytes=bool(self.task.images))
-
-    def reset(self) -> tuple[Array, dict[str, Any]]:
-        return self.obs, self.info  # `__init__` has done it
+    def reset(self) -> tuple[Array, Info]:
+        return self.obs, {}  # `__init__` has done it
 
     def send(self, action: Array) -> None:
-        start = time.perf_counter()
+        start = perf_counter()
         self.action = action
-        if isinstance(self.env, Pools):
+        if isinstance(self.env, Pools):  # other environments step in `recv`
             self.env.send(action)
-        self.waited += time.perf_counter() - start
+        self.seconds += perf_counter() - start
 
-    def recv(self) -> tuple[Array, ...]:
-        start = time.perf_counter()
-        obs, reward, terminated, truncated, info = self.step()
+    def recv(self) -> Any:
+        start = perf_counter()
+        obs, reward, terminated, truncated, info = (
+            self.step() if self.stepped else self.first_step()
+        )
         valid = ~self.resetting
         terminated = valid & (terminated != 0)
         truncated = valid & (truncated != 0) & ~terminated
-        rows = self.as_rows(obs, info)
-        counted: Array = True
-        if self.steps <= self.last_cut:
-            if len(cut := np.flatnonzero(self.resetting & (self.cut_at == self.steps - 1))):
-                rows[cut] = self.as_rows(*self.env.restart(cut))
-            counted = self.cut_at < self.steps  # only short ones end before their cut: skip them
-            self.cut_at[terminated | truncated] = 0
-            truncated |= self.cut_at == self.steps
-        done = terminated | truncated
-        if self.atari:  # count whole games, and their raw score
-            # A game can also end while it resets after a lost life, which only the lives show.
-            renewed = self.resetting & ~self.tally.over & (info["lives"] > self.info["lives"])
-            over = truncated | (valid & (info["terminated"] != 0)) | renewed
-            self.tally.add(info["reward"], over, valid, counted, info)
-        else:
-            self.tally.add(reward, done, valid, counted, info)
+        self.episodes.add(reward, terminated, truncated, valid, info)
         if not self.same_step:
-            self.resetting = done
-        elif self.networks and truncated.any():
-            reward = reward + self.bootstrap(self.networks, truncated, info)
-            terminated = done  # the next row is another episode's, so its V must not count
-        self.obs = rows
-        self.info = info
-        self.received_at = time.perf_counter()
-        self.waited += self.received_at - start
-        return rows, reward, terminated, truncated, info
+            self.resetting = terminated | truncated
+        elif self.final_value and truncated.any():
+            # The next row is another episode's, so γV(final observation) joins the reward instead.
+            value = self.final_value(self.final_rows(info))
+            value = self.xp.where(truncated, value if self.xp is torch else value.numpy(), 0)
+            self.bootstrapped += float(value.sum())
+            reward = reward + value
+            terminated = terminated | truncated
+        self.obs = self.reader.rows(obs, info, ended=self.resetting)
+        self.received_at = perf_counter()
+        self.seconds += self.received_at - start
+        return self.obs, reward, terminated, truncated, info
 
-    def step(self) -> tuple[Any, ...]:
-        """The results of the last action. The first step shows whether they have the right form."""
-        self.steps += 1
-        try:
-            sent = isinstance(self.env, Pools)
-            obs, *numbers, info = self.env.recv() if sent else self.env.step(self.action)
-            numbers = [self.xp.asarray(x, device=self.obs.device) for x in numbers]
-            shapes = [tuple(x.shape) for x in numbers]
-            if shapes != [(self.env.num_envs,)] * 3 or not isinstance(info, dict):
+    def step(self) -> Any:
+        sent = isinstance(self.env, Pools)
+        obs, *numbers, info = self.env.recv() if sent else self.env.step(self.action)
+        return obs, *[self.xp.asarray(x, device=self.obs.device) for x in numbers], info
+
+    def first_step(self) -> Any:
+        """It shows whether the results have the right form."""
+        self.stepped = True
+        form = "obs, reward, terminated, truncated and an info dict, with one number a reward"
+        with explained("the first step failed", f"return {form}", ValueError):
+            obs, *numbers, info = self.step()
+            shapes = [x.shape for x in numbers]
+            if shapes != [self.resetting.shape] * 3 or not isinstance(info, dict):
                 raise ValueError(f"it gave arrays of shapes {shapes} and a {type(info).__name__}")
-        except ValueError as error:
-            if self.steps > 1:
-                raise
-            form = "obs, reward, terminated, truncated and an info dict, with one number a reward"
-            raise RunError(f"the first step failed ({gist(error)}): return {form}") from error
         return obs, *numbers, info
 
-    def bootstrap(self, networks: ActorCritic, truncated: Array, info: dict[str, Any]) -> Array:
-        """γV(final observation) where time ran out. If none is kept, the one before it serves."""
-        final = info.get("final_obs")
-        if isinstance(final, np.ndarray) and final.dtype == object:  # None where nothing ended
-            items = [final[truncated][0] if item is None else item for item in final]
-            space = self.env.single_observation_space
-            empty = gym.vector.utils.create_empty_array(space, len(items))
-            final = gym.vector.utils.concatenate(space, items, empty)
-        rows = self.obs if final is None else self.as_rows(final, info | info.get("final_info", {}))
-        _, value = networks(torch.as_tensor(rows, device=networks.value_norm.mean.device))
-        value = self.gamma * networks.value_norm.undo(value).to(self.obs.device)
-        value = self.xp.where(truncated, self.xp.asarray(value), 0)
-        self.bootstrapped += float(value.sum())
-        return value
+    def final_rows(self, info: Info) -> Array:
+        """The final observations after same-step resets. If none are kept, those before serve."""
+        if "final_obs" not in info:
+            return self.obs
+        final = unboxed(info["final_obs"], self.env.single_observation_space)
+        return self.reader.rows(final, info | info.get("final_info", {}), ended=np.True_)
 
 
-class Tally:
-    """Adds up each environment's episode, in the library of their arrays."""
+def unboxed(items: Any, space: Any) -> Any:
+    """A batch of the space. Gymnasium may give an array of objects, with None where it has none."""
+    if not (isinstance(items, np.ndarray) and items.dtype == object):
+        return items
+    some = next(x for x in items if x is not None)
+    filled = [some if x is None else x for x in items]
+    return concatenate(space, filled, create_empty_array(space, len(filled)))
 
-    def __init__(self, xp: Any, nothing: Array, info_keys: Sequence[str]) -> None:
-        self.xp = xp
-        self.info_keys = info_keys
-        self.returns = self.lengths = xp.asarray(nothing, dtype=xp.float64)
-        self.succeeded = self.over = nothing
+
+class Reader:
+    """Turns an environment's observations into rows, with any mask of legal moves in them."""
+
+    def __init__(self, env: VectorEnv, obs: Any, info: Info, saved: Task | None) -> None:
+        self.env = env
+        space = env.single_observation_space
+        # In envpool only legal_action_mask counts: its Taxi has action_mask, but allows every move.
+        places = ["legal_action_mask"] if envpool_in(env) else ["legal_action_mask", "action_mask"]
+        has_own = any("action_mask" in keys for keys, _ in leaves(space, []))
+        if has_own or env.single_action_space.dtype in (np.float32, np.float64):
+            places = []
+        given = [key for key in places if key in info]
+        if places and each_has(env, "action_masks"):  # the method that sb3-contrib asks for
+            given.append("action_masks()")
+        self.too_late = set() if given else set(places)  # keys that `reset` should have given
+        # Where the mask comes from, or "". A saved network that had none goes on without.
+        self.source = given[0] if given and (not saved or saved.actions["mask"]) else ""
+        if self.source:
+            self.mask = info.get(self.source)
+            self.mask_space = MultiBinary(np.shape(self.read_mask(info, np.False_, None)[0]))
+            space = Dict(observation=space, action_mask=self.mask_space)
+        self.task = describe(space, env.single_action_space, saved)
+        self.check(self.parts(obs, info, np.False_))
+
+    def check(self, parts: list[Array]) -> None:
+        if not is_batch(self.task, parts) or len(parts[0]) != self.env.num_envs:
+            raise RunError("reset must give an observation for each environment, along axis 0")
+        for x, (keys, one_hot) in zip(parts, self.task.fields, strict=True):
+            low, high = one_hot or (0, 2)
+            is_mask = self.task.actions.get("mask") and "action_mask" in keys
+            if (one_hot or is_mask) and ((x < low) | (x >= high) | (x * 1 % 1 != 0)).any():
+                raise RunError(f"obs{keys or ''} must hold whole numbers from {low} to {high - 1}")
+
+    def rows(self, obs: Any, info: Info, ended: Array) -> Array:
+        return flatten(self.task, self.parts(obs, info, ended), self.task.as_bytes)
+
+    def parts(self, obs: Any, info: Info, ended: Array) -> list[Array]:
+        if late := self.too_late & info.keys():
+            raise RunError(f"step gives a mask in info{[*late]}, but reset does not: give it there")
+        if self.source:
+            obs = {"observation": obs, "action_mask": self.read_mask(info, ended, self.mask_space)}
+        return parts_of(self.task, obs)
+
+    def read_mask(self, info: Info, ended: Array, space: Any) -> Array:
+        """Only an episode that has ended may go without a mask, since it has no move to make."""
+        if self.source == "action_masks()":
+            return np.stack(ask_each(self.env, "action_masks"))
+        given = info.get(f"_{self.source}", self.source in info)  # Gymnasium marks who gave one
+        if not (ended | given).all():
+            raise RunError(f"info[{self.source!r}] is missing at a step: give it with each move")
+        self.mask = info.get(self.source, self.mask)
+        return unboxed(self.mask, space) if space else self.mask
+
+
+class Episodes:
+    """Each environment's present episode and its last: return, length, success, info's entries."""
+
+    def __init__(self, nobody: Array, logged: Names) -> None:
+        self.xp = xp = library_of(nobody)
+        self.logged = logged
+        self.over = nobody
+        shape = 3 + len(logged), len(nobody)
+        self.present = xp.zeros(shape, dtype=xp.float64, device=nobody.device)
+        self.last = self.present * nan
+        self.age = self.present[0] * 0  # steps since the environment's episodes began to count
         self.knows_success = False
-        self.recent: list[list[Array]] = []  # the tally after each step since the last `release`
-        # Sums and counts of the ended episodes not yet released, by the step at which they began.
-        self.held = torch.zeros(0, 2, 3 + len(info_keys), dtype=torch.float64)
 
-    def add(self, reward: Array, over: Array, valid: Array, counted: Array, info: Any) -> None:
-        going = ~self.over
-        self.over = over
-        self.counted = counted
-        self.returns = self.xp.where(going, self.returns, 0) + self.xp.where(valid, reward, 0)
-        self.lengths = going * self.lengths + valid
-        self.succeeded = going & self.succeeded
+    def add(
+        self, reward: Array, terminated: Array, truncated: Array, valid: Array, info: Info
+    ) -> None:
+        xp = self.xp
+        self.present = now = xp.where(self.over, 0, self.present)
+        self.over = terminated | truncated
+        now[0] += xp.where(valid, reward, 0)
+        now[1] += valid
         for key in {"success", "is_success"} & {*info, *info.get("final_info", ())}:
             with suppress(RunError):  # the entry means something else
-                self.succeeded |= valid & (self.entry(info, key) > 0)
+                now[2, valid & (self.entry(info, key) > 0)] = 1
                 self.knows_success = True
-        entries = [self.entry(info, key) for key in self.info_keys]
-        self.recent.append([over & counted, self.returns, self.lengths, self.succeeded, *entries])
+        for row, key in enumerate(self.logged, 3):
+            now[row] = self.entry(info, key)
+        counts = info.get("past_stagger", True)
+        self.age = (self.age + 1) * counts
+        self.last = xp.where(self.over & counts, now, self.last)
 
-    def entry(self, info: dict[str, Any], key: str) -> Array:
+    def entry(self, info: Info, key: str) -> Array:
         """info[key] for each environment, with NaN where there is none."""
-        try:
-            x = info.get(key, self.lengths * math.nan)
-            x = self.xp.asarray(x, dtype=self.xp.float64, device=self.over.device)
-            x = x.reshape(self.over.shape)
-            x = self.xp.where(info.get(f"_{key}", x == x), x, math.nan)  # _key marks who has it
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise RunError(f"info[{key!r}] must be one number for each environment") from error
+        xp = self.xp
+        with explained(f"info[{key!r}] cannot be read", "give one number for each environment"):
+            x = info.get(key, self.age * nan)
+            x = xp.asarray(x, dtype=xp.float64, device=self.over.device).reshape(self.over.shape)
+            x = xp.where(info.get(f"_{key}", x == x), x, nan)  # Gymnasium marks who gave one
         final = info.get("final_info", {})  # after a same-step reset, `info` is the next episode's
-        return self.xp.where(self.over, self.entry(final, key), x) if key in final else x
+        return xp.where(self.over, self.entry(final, key), x) if key in final else x
 
-    def release(self) -> Tensor:
-        """Sums and counts of return, length, success and the entries of `info`, as (2, columns).
+    def fair_sample(self) -> Tensor:
+        """The last episodes, as columns. The first to end are the shortest, which would mislead.
 
-        The first episodes to end are the shortest, so their mean would mislead. An episode is
-        therefore held back until all that began as early as it did have ended too.
+        So an environment counts only once all that started as early have ended an episode too.
         """
-        over, *columns = (torch.as_tensor(self.xp.stack(x)) for x in zip(*self.recent, strict=True))
-        step, env = over.nonzero(as_tuple=True)
-        numbers = torch.stack([column[step, env] for column in columns], 1).cpu()
-        began = len(self.held) + step.cpu() + 1 - numbers[:, 1].long()
-        held = torch.cat([self.held, self.held.new_zeros(len(over), *self.held.shape[1:])])
-        amounts = torch.stack([numbers.nan_to_num(), ~numbers.isnan()], 1)
-        held.index_add_(0, began.clamp(min=0), amounts)
-        longest = int((self.lengths * (~self.over & self.counted)).max())  # of those that go on
-        oldest = len(held) - min(longest, EVAL_STEP_LIMIT)  # do not wait for an endless one
-        self.held = held[oldest:]
-        self.recent.clear()
-        return held[:oldest].sum(0)
+        waiting = self.xp.isnan(self.last[1]) & (self.age < EVAL_STEP_LIMIT)  # but not for ever
+        sample = tensor_of(self.last[:, self.age > (self.age * waiting).max()]).cpu()
+        if not self.knows_success:
+            sample[2] = nan
+        return sample
 
 
-def build_envs(args: Settings, num_envs: int, seed: int, **options: Any) -> gym.vector.VectorEnv:
-    """The environments that `--env-id` names."""
-    try:
+class AtariGames(Episodes):
+    """Counts whole games and their raw score, though the agent learns from lives and signs."""
+
+    lives = 0
+
+    def add(
+        self, reward: Array, terminated: Array, truncated: Array, valid: Array, info: Info
+    ) -> None:
+        # A game can also end while it resets after a lost life, which only the lives show.
+        renewed = ~valid & ~self.over & (info["lives"] > self.lives)
+        self.lives = info["lives"]
+        lost = valid & (info["terminated"] != 0)
+        super().add(info["reward"], lost | renewed, truncated, valid, info)
+
+
+def build_envs(args: Any, num_envs: int, seed: int, stagger: bool = False, **options: Any) -> Any:
+    """The vector environment that `args.env_id` and `args.env_kwargs` name."""
+    options = args.env_kwargs | options
+    with explained(f"cannot build {args.env_id}", "check --env-id and --env-kwargs"):
         if ":" not in args.env_id:
-            return Pools(args.env_id, num_envs, seed, args.env_kwargs | options)
+            return (Staggered if stagger else Pools)(args.env_id, num_envs, seed, options)
         if "" not in sys.path:
             sys.path.append("")  # the module may be in the working folder
-        return gym.make_vec(args.env_id, num_envs, **args.env_kwargs | options)
-    except RunError:
-        raise
-    except Exception as error:  # every environment has its own way to refuse
-        fix = "check --env-id and --env-kwargs"
-        raise RunError(f"cannot build {args.env_id}: {gist(error)} ({fix})") from error
+        return gym.make_vec(args.env_id, num_envs, **options)
 
 
-def gist(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-class Pools(gym.vector.VectorEnv):
+class Pools(VectorEnv):
     """Several envpool pools as one. The threads of a single pool would wait on its one queue."""
 
-    def __init__(self, env_id: str, num_envs: int, seed: int, options: dict[str, Any]) -> None:
+    def __init__(self, env_id: str, num_envs: int, seed: int, options: Info) -> None:
         family = envpool_path(env_id)
         import envpool
 
         if taken := ", ".join(options.keys() & POOL_SETTINGS):
             raise RunError(f"--env-kwargs cannot set {taken}: use --seed and --num-envs")
-        draws = options.keys() & {"render_mode", "from_pixels"}
-        if "mujoco" in family and draws and not load_egl():
+        if (
+            "mujoco" in family
+            and options.keys() & {"render_mode", "from_pixels"}
+            and not load_egl()
+        ):
             fix = "install libegl1 and libgl1-mesa-dri, and let this script import envpool"
             raise RunError(f"MuJoCo cannot render: {fix}")
-        # Fast tasks get pools of at least 256 environments, on half of the cores for each group.
-        # MuJoCo and small batches get one pool, with all the cores.
-        slow = num_envs < 256 or "mujoco" in family
-        count = 1 if slow else min(math.ceil(cores() / 2), num_envs // 256)
-        threads = cores() if slow else math.ceil(cores() / 2 / count)
-        defaults = {"num_threads": min(threads, num_envs)} | FAMILY_OPTIONS.get(family[-1], {})
-        self.edges = [num_envs * i // count for i in range(count + 1)]
-        make: Any = partial(envpool.make_gymnasium, env_id, **defaults | options)
-        shares = [(stop - start, seed + start) for start, stop in pairwise(self.edges)]
-        self.pools = [make(num_envs=n, batch_size=n, seed=first) for n, first in shares]
+        if num_envs < 256 or "mujoco" in family:  # slow steps do not crowd a queue
+            count = 1
+            threads = min(cores(), num_envs)
+        else:  # each pool gets at least 256 environments, to spread the cost of calling it
+            half = ceil(cores() / 2)  # the other half is for the other group
+            count = min(half, num_envs // 256)
+            threads = ceil(half / count)
+        options = {"num_threads": threads} | FAMILY_OPTIONS.get(family[-1], {}) | options
+        make = partial(envpool.make_gymnasium, env_id, **options)
+        self.shares = [*pairwise(num_envs * i // count for i in range(count + 1))]
+        self.pools = [make(num_envs=b - a, batch_size=b - a, seed=seed + a) for a, b in self.shares]
         with warnings.catch_warnings(action="ignore"):  # Gymnasium's, on envpool's float64 bounds
             spaces = [(pool.observation_space, pool.action_space) for pool in self.pools]
         self.single_observation_space, self.single_action_space = spaces[0]
         self.metadata = self.pools[0].metadata
+        self.render = self.pools[0].render
         self.num_envs = num_envs
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        return self.restart(np.arange(self.num_envs))
+    def reset(self, **_: object) -> Any:
+        return join([pool.reset() for pool in self.pools])
 
-    def restart(self, rows: np.ndarray) -> Any:
-        shares = np.split(rows, np.searchsorted(rows, self.edges[1:-1]))
-        each = zip(self.pools, shares, self.edges, strict=False)
-        return join([pool.reset((ids - at).astype(np.int32)) for pool, ids, at in each if len(ids)])
+    def step(self, actions: Array) -> Any:
+        self.send(actions)
+        return self.recv()
 
-    def send(self, actions: np.ndarray) -> None:
-        for pool, (start, stop) in zip(self.pools, pairwise(self.edges), strict=True):
+    def send(self, actions: Array) -> None:
+        for pool, (start, stop) in zip(self.pools, self.shares, strict=True):
             pool.send(actions[start:stop])
 
     def recv(self) -> Any:
         return join([pool.recv() for pool in self.pools])
 
-    def render(self) -> Any:
-        return self.pools[0].render()
+    def close_extras(self, **_: object) -> None:
+        del self.pools, self.render  # only deleting a pool frees it
 
-    def close_extras(self, **kwargs: Any) -> None:
-        self.pools.clear()  # only deleting a pool frees it
+
+class Staggered(Pools):
+    """Cuts the first episodes short, at 16 different times, as a time limit would.
+
+    Episodes of one length would otherwise run in step, and a batch would see one moment of them.
+    """
+
+    def reset(self, **_: object) -> Any:
+        limit = time_limit(self) if reset_mode(self) == "NextStep" else 0
+        self.steps_left = np.arange(self.num_envs) % 16 * limit // 16  # until the cut; 0 is never
+        self.cut = np.zeros(self.num_envs, bool)  # by the last step
+        return super().reset()
+
+    def recv(self) -> Any:
+        obs, reward, terminated, truncated, info = super().recv()
+        if self.cut.any():  # they spend this step on their reset
+            ids = [np.flatnonzero(self.cut[start:stop]) for start, stop in self.shares]
+            firsts = [pool.reset(np.int32(x)) for pool, x in zip(self.pools, ids) if len(x)]  # noqa: B905
+            optree.tree_map(lambda x, new: x.__setitem__(self.cut, new), (obs, info), join(firsts))
+        info["past_stagger"] = self.steps_left <= 0  # only short episodes end before their cut
+        self.steps_left[terminated | truncated] = 0
+        self.cut = self.steps_left == 1
+        self.steps_left -= 1
+        return obs, reward, terminated, truncated | self.cut, info
 
 
 def join(parts: list[Any]) -> Any:
@@ -2163,7 +2601,7 @@ def join(parts: list[Any]) -> Any:
     return optree.tree_map(lambda *x: np.concatenate(x), *parts) if parts[1:] else parts[0]
 
 
-def family_of(args: Settings, make_envs: MakeEnvs) -> str:
+def family_of(args: Any, make_envs: MakeEnvs) -> str:
     """The task's family in envpool, or "" if the environments come from elsewhere."""
     return "" if make_envs or ":" in args.env_id else envpool_path(args.env_id)[-1]
 
@@ -2186,7 +2624,8 @@ def envpool_path(env_id: str) -> list[str]:
 @cache
 def load_egl() -> bool:
     """Whether MuJoCo can render. On Linux it exits the process unless EGL precedes envpool."""
-    importlib.import_module("torch._dynamo")  # loads Triton, which crashes once Mesa has drawn
+    with suppress(ImportError):
+        __import__("triton")  # which would crash if it were loaded after Mesa has drawn
     if "envpool" not in sys.modules:
         with suppress(OSError):
             ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
@@ -2197,68 +2636,100 @@ def load_egl() -> bool:
 
 EVAL_STEP_LIMIT = 30_000  # for an episode, unless the task has a longer limit of its own
 SCORES = ["eval_return_mean", "eval_return_std", "eval_length_mean", "eval_success_rate"]
-NO_SCORES = dict.fromkeys([*SCORES, "eval_sampled_return_mean"]) | {"eval_episodes": 0}
+NO_SCORES = dict.fromkeys([*SCORES, "eval_sampled_return_mean", "eval_episodes_cut"])
+NO_SCORES["eval_episodes"] = 0
+
+
+def evaluate_saved(given: Args, make_envs: MakeEnvs) -> Info:
+    """What --evaluate does."""
+    with ONE_RUN:
+        args, saved = prepare(given, make_envs, make_envs)
+        scores = evaluate(saved, args, make_envs, args.eval_episodes, sample_too=True)
+        if args.capture_video:  # beside any earlier film, which may show another environment
+            films = (Path(args.run_dir, f"video{n or ''}.gif") for n in itertools.count())
+            write_atomically(next(x for x in films if not x.exists()), film(saved, args, make_envs))
+    say(json.dumps(scores))
+    return scores
 
 
 @torch_threads(1)
 def evaluate(
-    agent: Agent, args: Settings, make_envs: MakeEnvs, episodes: int, sample: bool = False
-) -> dict[str, Any]:
-    """Score the most likely actions, or sampled ones, on fresh environments: the same each time."""
-    played: list[list[float]] = []
-    while missing := episodes - len(played):
-        with seeded(args.seed, EVALUATION, len(played)) as seed, ExitStack() as cleanup:
-            try:
+    saved: Checkpoint, args: Settings, make_envs: MakeEnvs, episodes: int, sample_too: bool = False
+) -> Info:
+    """Score the most likely actions. Sampled ones may do better, and from images often do."""
+    if not episodes:
+        return {}
+    agent = restore_agent(saved).eval()
+    if agent.task.images:  # small networks act sooner on a CPU
+        agent.to(pick_device(args))
+    returns, lengths, successes, cut = play_episodes(agent, args, make_envs, episodes, False)
+    success = None if np.isnan(successes).any() else successes.mean().item()
+    numbers = returns.mean().item(), returns.std().item(), lengths.mean().item(), success
+    scores = dict(zip(SCORES, numbers, strict=True))
+    if sample_too or agent.task.images:
+        count = episodes if agent.task.images else ceil(episodes / 4)
+        returns, *_ = play_episodes(agent, args, make_envs, count, True)
+        scores["eval_sampled_return_mean"] = returns.mean().item()
+    return scores | {"eval_episodes": episodes, "eval_episodes_cut": int(cut.sum())}
+
+
+def play_episodes(
+    agent: Agent, args: Settings, make_envs: MakeEnvs, count: int, sample: bool
+) -> Array:
+    """Rows of return, length, success and whether it was cut, in the same episodes each time.
+
+    Each is the first of a fresh environment: taking the first to end would favour short ones.
+    """
+    played = np.zeros((4, 0))
+    while missing := max(0, count - len(played.T)):
+        with seeded(args.seed, EVALUATION, len(played.T)) as seed, ExitStack() as cleanup:
+            fix = "train with --eval-episodes 0, and --evaluate afterwards"
+            with explained("no environment for evaluation", fix):
                 opened = open_envs(args, make_envs, min(missing, args.num_envs), seed, agent.task)
                 envs = cleanup.enter_context(opened)
-            except Exception as error:
-                fix = "train with --eval-episodes 0, and --evaluate afterwards"
-                raise RunError(f"no environment for evaluation ({gist(error)}): {fix}") from error
-            for ended in play(agent.networks, envs, missing, sample):
-                played += ended
-    returns, lengths, successes = np.transpose(played)
-    success = float(successes.mean()) if envs.tally.knows_success else None
-    scores = float(returns.mean()), float(returns.std()), float(lengths.mean()), success
-    return dict(zip(SCORES, scores, strict=True)) | {"eval_episodes": episodes}
+            episodes = envs.episodes
+            first = episodes.present
+            playing = ~episodes.over
+            limit = max(EVAL_STEP_LIMIT, time_limit(envs.env))
+            for _ in islice(play(agent.networks, envs, sample), limit):
+                first = envs.xp.where(playing, episodes.present, first)
+                playing = playing & ~episodes.over
+                if not playing[:missing].any():
+                    break
+            columns = np.array([*first[:3].tolist(), playing.tolist()])
+            if not episodes.knows_success:
+                columns[2] = nan
+            played = np.hstack([played, columns[:, :missing]])
+    return played
 
 
 @torch.no_grad()
-def play(networks: ActorCritic, envs: Envs, episodes: int, sample: bool = False) -> Iterator[Any]:
-    """For each step, yields [return, length, success] of the episodes that it ended.
-
-    Each environment's share of them is fixed: taking the first to end would favour short ones.
-    """
-    tally = envs.tally
-    limit = max(EVAL_STEP_LIMIT, time_limit(envs.env))
-    left = [len(range(i, episodes, len(envs.obs))) for i in range(len(envs.obs))]
-    while any(left):
-        obs = torch.as_tensor(envs.obs)
-        sound = envs.xp.asarray(networks.vector(obs).isfinite().all(1)) | envs.resetting
-        policy, _ = networks(obs.to(networks.value_norm.mean.device))
-        action = networks.actions.for_env(policy.sample() if sample else policy.most_likely())
-        envs.send(action.to(envs.obs.device) if envs.xp is torch else action.cpu().numpy())
+def play(networks: ActorCritic, envs: Envs, sample: bool = False) -> Iterator[None]:
+    """Act in the environments without end, and yield after each step."""
+    while True:
+        obs = tensor_of(envs.obs)
+        sound = networks.vector(obs).isfinite().all(1) | tensor_of(envs.resetting)
+        policy, _ = networks(obs.to(networks.device))
+        action = networks.actor.actions.for_env(policy.sample() if sample else policy.most_likely())
+        envs.send(action.to(obs.device) if envs.xp is torch else action.cpu().numpy())
         envs.recv()
-        if not (sound & envs.xp.isfinite(tally.returns)).all():
+        if not (sound.all() and envs.xp.isfinite(envs.episodes.present[0]).all()):
             raise RunError("an evaluation got NaN or infinity from the environment: check it")
-        ended = envs.xp.where(tally.over | (tally.lengths == limit))[0].tolist()
-        ended = [i for i in ended if left[i]]
-        for i in ended:
-            left[i] = left[i] - 1 if tally.over[i] else 0  # one that never ends can play no more
-        columns = tally.recent.pop()[1:4]
-        yield [[float(x[i]) for x in columns] for i in ended]
+        yield
 
 
-def film(agent: Agent, args: Settings, make_envs: MakeEnvs, steps: int = 1000) -> bytes:
+def film(saved: Checkpoint, args: Settings, make_envs: MakeEnvs, steps: int = 1000) -> bytes:
     """A GIF of every other step of one episode. Your own `make_envs` chooses its render mode."""
+    agent = restore_agent(saved).eval()
     build = make_envs or partial(build_envs, args, render_mode="rgb_array")
+    fix = 'give it render_mode="rgb_array", or drop --capture-video'
     frames = []
     with seeded(args.seed, EVALUATION) as seed, open_envs(args, build, 1, seed, agent.task) as envs:
-        for _ in islice(play(agent.networks, envs, 1), 0, steps, 2):
-            try:
+        for _ in islice(play(agent.networks, envs), 0, steps, 2):
+            with explained("the environment does not render", fix):
                 frames.append(Image.fromarray(envs.env.render()[0]))
-            except Exception as error:  # every environment has its own way to say so
-                fix = 'give it render_mode="rgb_array", or drop --capture-video'
-                raise RunError(f"the environment does not render ({gist(error)}): {fix}") from error
+            if envs.episodes.last[1, 0] > 0:  # the episode has ended
+                break
     video = io.BytesIO()
     frames[0].save(video, "GIF", save_all=True, append_images=frames[1:], duration=40, loop=0)
     return video.getvalue()
@@ -2266,18 +2737,135 @@ def film(agent: Agent, args: Settings, make_envs: MakeEnvs, steps: int = 1000) -
 
 # ---- Checkpoints and the run's folder ------------------------------------------------------------
 
-FORMAT = 3  # of checkpoint.pt
+FORMAT = 4
+CHECKPOINT = "checkpoint.pt"
 CHECKPOINT_SECONDS = 180
-Checkpoint: TypeAlias = dict[str, Any]
 # What it takes to read NumPy's numbers, which format 1 may hold.
 NUMPY: list[Any] = [np.int64(0).__reduce__()[0], np.dtype, *(type(np.dtype(c)) for c in "bhilqefd")]
 
 
-def load_agent(run_dir: str | os.PathLike[str]) -> Agent:
+class Folder:
+    """A run's folder, with `latest`, the checkpoint of its last whole iteration, and the best."""
+
+    saved_at = -inf
+    unsaved = False
+    best_episodes = 0  # on how many the best policy was scored; 0 if not by this process
+
+    def __init__(
+        self, args: Settings, start: Checkpoint, eval_envs: MakeEnvs, cleanup: ExitStack
+    ) -> None:
+        self.args = args
+        self.latest = start
+        self.eval_envs = eval_envs
+        self.path = Path(args.run_dir)
+        self.best_path = self.path / "best" / CHECKPOINT
+        with shared_errors():
+            if leads():
+                self.claim(cleanup)
+
+    @property
+    def step(self) -> int:
+        return self.latest["global_step"]
+
+    def claim(self, cleanup: ExitStack) -> None:
+        """Lock the folder, and refuse it if another run has it or has saved to it meanwhile."""
+        with writing_to(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+        fix = "stop it, or choose another --run-dir. If it is dead, delete the folder's .lock"
+        refusal = RunError(f"another run is using {self.path}: {fix}")
+        try:
+            cleanup.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
+        except filelock.Timeout:
+            raise refusal from None
+        except (OSError, NotImplementedError):  # a cluster's file system may have no locks
+            pass
+        exists = (self.path / CHECKPOINT).exists()
+        if exists and read_checkpoint(self.path)["global_step"] != self.step:
+            raise refusal
+        self.unsaved = self.step > 0 and not exists  # it goes on from another folder
+
+    def keep(self, changes: Checkpoint) -> None:
+        self.unsaved = True
+        self.latest = self.latest | changes
+
+    def save(self) -> None:
+        if self.unsaved:
+            write_checkpoint(self.latest, self.path / CHECKPOINT)
+        self.unsaved = False
+        self.saved_at = perf_counter()
+
+    def evaluate(self, closing: bool, keep_best: bool = True) -> Info:
+        """Score the latest policy, and keep it in best/ unless the one there scores more."""
+        episodes = self.args.eval_episodes if closing else min(self.args.eval_episodes, 10)
+        if not (leads() and episodes):
+            return {}
+        score = partial(evaluate, args=self.args, make_envs=self.eval_envs, episodes=episodes)
+        scores = score(self.latest, sample_too=closing)
+        if not keep_best:
+            return scores
+        best = self.latest | {"best_return": self.merit(scores)}
+        if self.best_path.exists():
+            rival = read_checkpoint(self.best_path)
+            if self.best_episodes != episodes:  # compare on the same episodes
+                rival["best_return"] = self.merit(score(rival))
+            best = max(best, rival, key=operator.itemgetter("best_return"))
+        self.best_episodes = episodes
+        write_checkpoint(best | {"best_episodes": episodes}, self.best_path)
+        return scores
+
+    def merit(self, scores: Info) -> float:
+        """The return. From images, that of sampled actions counts too, if it is higher."""
+        sampled = scores["eval_sampled_return_mean"] if self.latest["task"]["images"] else -inf
+        return max(scores["eval_return_mean"], sampled)
+
+    def read_summary(self) -> Info:
+        """The saved summary, if it is that of the latest step."""
+        with suppress(OSError, ValueError, KeyError):
+            summary = json.loads((self.path / "summary.json").read_text())
+            if summary["global_step"] == self.step:
+                return summary
+        return {}
+
+
+def choose_folder(args: Args, saved: Checkpoint) -> str:
+    """The run's folder, which must not hold the work of another run."""
+    source = args.evaluate or args.resume
+    home = Path(source).expanduser() if source else None
+    if home and home.is_file():  # a checkpoint under another name has no folder of its own
+        home = home.parent if home.name == CHECKPOINT else None
+    name = (
+        f"{args.env_id}__{args.exp_name or SCRIPT}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+    )
+    folder = Path(args.run_dir or home or f"runs/{file_name(name)}").expanduser()
+    if args.evaluate:
+        return str(folder)
+    if home and same_place(folder, home):
+        if "best_return" in saved:
+            raise RunError(f"{folder} keeps a run's best policy: resume it into a new --run-dir")
+    elif any(
+        os.path.exists(folder / x) for x in [CHECKPOINT, f"best/{CHECKPOINT}", "summary.json"]
+    ):
+        raise RunError(f"{folder} already holds a run: --resume it, or use another --run-dir")
+    return str(folder)
+
+
+def same_place(*paths: str | Path) -> bool:
+    return len({Path(path).expanduser().resolve() for path in paths}) == 1
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[/\\:]" if os.name == "nt" else "/", "-", text)
+
+
+def load_agent(run_dir: str | Path) -> Agent:
     """The agent saved in a run's folder, or in a checkpoint, on the CPU. Builds no environment."""
     return restore_agent(read_checkpoint(run_dir)).eval().requires_grad_(False)
 
 
+DIFFERENT = "the saved network differs: use the code that trained it"
+
+
+@torch_defaults()
 def restore_agent(saved: Checkpoint, add_missing: bool = False) -> Agent:
     """With `add_missing`, a weight that was not saved keeps its fresh, random values."""
     with torch.random.fork_rng(devices=[]):
@@ -2285,23 +2873,27 @@ def restore_agent(saved: Checkpoint, add_missing: bool = False) -> Agent:
     try:
         agent.load_state_dict((agent.state_dict() if add_missing else {}) | saved["agent"])
     except RuntimeError as error:
-        raise RunError("the saved network differs: use the code that trained it") from error
+        raise RunError(DIFFERENT) from error
     return agent
 
 
 @torch.no_grad()
-def fingerprint(saved: Checkpoint) -> Tensor:
+@torch_defaults()
+def fingerprint(saved: Checkpoint, seed: int = 0) -> Tensor:
     """What the saved weights make of some fixed rows. It tells networks of equal shapes apart."""
-    agent = restore_agent(saved, add_missing=True).eval()
-    rows = torch.arange(8 * agent.task.obs_size).view(8, -1) * 37 % 101
-    policy, value = agent.networks(rows.float())
-    return torch.stack([value, policy.log_prob(torch.zeros_like(policy.most_likely()))])
+    with seeded(seed):  # a layer may draw noise
+        agent = restore_agent(saved, add_missing=True).eval()
+        rows = torch.arange(8 * agent.task.obs_size).view(8, -1) * 37 % 101
+        policy, value = agent.networks(rows.float())
+    likeliest = policy.most_likely()
+    return torch.stack([value, policy.log_prob(0 * likeliest), policy.log_prob(likeliest)])
 
 
-def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
+def read_checkpoint(source: str | Path) -> Checkpoint:
     """The one door for checkpoints: any format comes back as the newest."""
     path = Path(source).expanduser()
-    path = path if os.path.isfile(path) or path.suffix == ".pt" else path / "checkpoint.pt"
+    if not (os.path.isfile(path) or path.suffix == ".pt"):
+        path /= CHECKPOINT
     if not os.path.isfile(path):
         raise RunError(f"there is no {path}: name the folder of an earlier run")
     try:
@@ -2310,63 +2902,106 @@ def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
                 raise ValueError("a checksum differs")
             saved = torch.load(path, map_location="cpu", weights_only=True)
         script = saved["script"]
-        newer = saved["format"] > FORMAT
+        version = int(saved["format"])
     except Exception as error:  # damaged bytes can raise almost anything
         cause = "is damaged, cut short or no checkpoint"
         raise RunError(f"{path} {cause}: restore it from a copy") from error
-    if newer:
-        raise RunError(f"{path} has the newer format {saved['format']}: update {SCRIPT}.py")
+    if version > FORMAT:
+        raise RunError(f"{path} has the newer format {version}: update {SCRIPT}.py")
     if script != SCRIPT:
         raise RunError(f"{path} was saved by {script}.py: open it with that script")
-    untracked = Normaliser(2).state_dict(prefix="networks.outcomes.")  # for older checkpoints
-    saved["agent"] = untracked | saved["agent"]
-    if saved["format"] < FORMAT:
-        return migrated(saved)
-    gap = (fingerprint(saved) - saved["fingerprint"]).norm(dim=1)
-    if (gap > 0.02 * saved["fingerprint"].norm(dim=1) + 1e-3).any():  # more than any rounding
-        raise RunError("the saved network differs: use the code that trained it")
+    for migrate in [from_format_1, from_format_2, from_format_3][version - 1 :]:
+        migrate(saved)
+    for right, found in zip(saved.get("fingerprint", []), fingerprint(saved), strict=False):
+        if (found - right).norm() > 0.02 * right.norm() + 1e-3:  # more than any rounding
+            raise RunError(DIFFERENT)
     return saved
 
 
-def migrated(saved: Checkpoint) -> Checkpoint:
+def from_format_1(saved: Checkpoint) -> None:
+    """It trained with plain Adam, and held NumPy's numbers, some of them as text."""
     args = saved["args"]
-    if saved["format"] == 1:  # it trained with plain Adam, and held NumPy's numbers, some as text
-        plain_ppo = {"optimizer": "adam", "level_values": False, "fence_coef": 0.0}
-        args |= {name: x for name, x in plain_ppo.items() if hasattr(Args, name)}
-        for name in args.keys() - {"env_id", "env_kwargs", "exp_name", "run_dir"}:
-            args[name] = plain(tree_map_only(str, parse_value, args[name]), name)
-        rename = partial(re.sub, "^value_norm", "networks.value_norm")
-        saved["agent"] = {rename(key): x for key, x in saved["agent"].items()}
-        saved |= {"global_step": int(saved["global_step"]), "gain": float(saved["gain"])}
-    # Formats 1 and 2 held settings that had no effect, and did not say which were derived.
+    args |= {
+        name: x for name, x in [("optimizer", "adam"), ("fence_coef", 0)] if hasattr(Args, name)
+    }
+    for name in args.keys() - {"env_id", "env_kwargs", "exp_name", "run_dir"}:
+        args[name] = plain(tree_map_only(str, parse_value, args[name]), name)
+    saved |= {"global_step": int(saved["global_step"]), "gain": float(saved["gain"])}
+    rename_weights(saved, "^value_norm", "networks.value_norm")
+
+
+@torch_defaults()
+def from_format_2(saved: Checkpoint) -> None:
+    """It held settings that had no effect, and did not say which were derived."""
+    args = saved["args"]
     old = saved["task"]
+    saved["derived"] = ["update_epochs", "gae_lambda"]
     args["hidden_sizes"] = () if old["image"] else tuple(args["hidden_sizes"])
-    if ":" not in args["env_id"]:
-        args["env_kwargs"] = {k: x for k, x in args["env_kwargs"].items() if k not in POOL_SETTINGS}
+    for name in POOL_SETTINGS if ":" not in args["env_id"] else []:
+        args["env_kwargs"].pop(name, None)
     if args["env_id"].startswith("MetaWorld/") and not saved.get("own_envs"):
         args["env_kwargs"].setdefault("partially_observable", True)
-    # They had at most one image, and then no vector, and hid at most the last two parts.
+    # It had at most one image, and then no vector, and hid at most the last two parts.
     unseen = old["obs_size"] - old["actor_size"]
-    black = torch.zeros(old["image"])
+    black = torch.zeros(old["image"], dtype=torch.uint8)
     images = [{"low": black, "high": black + 255, "pad": False}] if old["image"] else []
     layout = old["fields"], old.get("shapes", []), images, old["obs_size"]
     sizes = [*map(columns_of, *layout[:2])] or [unseen]  # format 1 hid at most one
     seen = len(old["fields"]) - (unseen > 0) - (unseen > sizes[-1])
-    task = Task(*layout, (0, seen), (0, unseen), old["actions"])
-    saved["agent"] = {k.replace(".encoder.", ".encoders.0."): x for k, x in saved["agent"].items()}
+    saved["task"] = Task(*layout, (0, seen), (0, unseen), old["actions"])._asdict()
+    rename_weights(saved, r"\.encoder\.", ".encoders.0.")
     saved["agent"] = Normaliser(0).state_dict(prefix="networks.obs_norm.") | saved["agent"]
-    saved |= {"task": task._asdict(), "derived": ["update_epochs", "gae_lambda"]}
-    return saved | {"format": FORMAT}
 
 
-def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
+@torch_defaults()
+def from_format_3(saved: Checkpoint) -> None:
+    """Its weights had other names and one flat optimiser, and its normalisers never forgot."""
+    args = saved["args"]
+    args.pop("level_values", None)
+    saved["derived"] = [name for name in saved["derived"] if name in args]
+    saved["split_above"] = Optimizer.split_above if "blocks" in saved else inf
+    for image in saved["task"]["images"]:  # they all held bytes
+        image |= {"low": image["low"].byte(), "high": image["high"].byte()}
+    rename_weights(saved, r"^networks\.(actor|critic)\.", r"networks.\1.layers.")
+    rename_weights(saved, r"^networks\.(actor|critic)_head", r"networks.\1.head")
+    rename_weights(saved, r"^networks\.actions", "networks.actor.actions")
+    gone = r"networks\.(outcomes|\w+_norm\.sums)"
+    weights = {name: x for name, x in saved["agent"].items() if not re.match(gone, name)}
+    batches = torch.tensor(saved["global_step"] / args["num_envs"] / args["num_steps"])
+    saved["agent"] = weights | {f"networks.{x}_norm.batches": batches for x in ("obs", "value")}
+    if not fingerprint(saved).equal(fingerprint(saved, seed=1)):  # its noise had no seed
+        saved.pop("fingerprint", None)
+
+    # Cut the optimiser's vectors into weights, in the old order, and join them for each learner.
+    agent = restore_agent(saved, add_missing=True)
+    trained = {name: x for name, x in agent.named_parameters() if x.requires_grad}
+    order = [trained[name] for name in weights if name in trained]
+    old = saved["optimizer"]
+    saved["optimizer"] = {"learning_rate": old["learning_rate"]}
+    for key in old.keys() & {"mean", "square"}:
+        pieces = dict(zip(order, old[key].split([x.numel() for x in order]), strict=True))
+        for name, own in weights_by_learner(agent.networks).items():
+            joined = torch.cat([pieces.get(x, torch.zeros(x.numel())) for x in own])
+            saved["optimizer"] |= {
+                f"averages.{name}.{key}": joined,
+                f"averages.{name}.steps": old["steps"],
+            }
+
+
+def rename_weights(saved: Checkpoint, pattern: str, new: str) -> None:
+    saved["agent"] = {re.sub(pattern, new, name): x for name, x in saved["agent"].items()}
+
+
+def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     data = io.BytesIO()
     torch.save(checkpoint | {"fingerprint": fingerprint(checkpoint)}, data)
-    write_atomically(folder / "checkpoint.pt", data.getvalue())
+    write_atomically(path, data.getvalue())
 
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Whatever happens, `path` holds either all that it held before or all of `data`."""
+    if not leads():
+        return
     draft = path.with_suffix(".partial")
     with writing_to(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -2377,153 +3012,117 @@ def write_atomically(path: Path, data: bytes) -> None:
         draft.replace(path)
 
 
-@contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        fix = "free some space or choose another --run-dir"
-        raise RunError(f"cannot write to {folder} ({error.strerror}): {fix}") from error
-
-
-def choose_folder(args: Args, env_id: str, saved: Checkpoint) -> str:
-    """The run's folder, which must not hold the work of another run."""
-    source = args.evaluate or args.resume
-    home = Path(source).expanduser() if source else None
-    if home and home.is_file():  # a checkpoint under another name has no folder of its own
-        home = home.parent if home.name == "checkpoint.pt" else None
-    name = f"{env_id}__{args.exp_name or SCRIPT}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
-    name = re.sub("[/:]" if os.name == "nt" else "/", "-", name)
-    folder = Path(args.run_dir or home or f"runs/{name}").expanduser()
-    at_home = home and os.path.realpath(folder) == os.path.realpath(home)
-    work = ["checkpoint.pt", "best/checkpoint.pt", "summary.json"]
-    if not (args.evaluate or at_home) and any(os.path.exists(folder / x) for x in work):
-        raise RunError(f"{folder} already holds a run: --resume it, or use another --run-dir")
-    if at_home and "best_return" in saved and not args.evaluate:
-        raise RunError(f"{folder} keeps a run's best policy: resume it into a new --run-dir")
-    return str(folder)
-
-
-def claim(folder: Path, step: int, cleanup: ExitStack) -> int:
-    """Lock the folder. Returns its saved step, and refuses one that is neither `step` nor 0."""
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
-    with writing_to(folder), suppress(filelock.Timeout):
-        folder.mkdir(parents=True, exist_ok=True)
-        cleanup.enter_context(lock)
-    saved = read_checkpoint(folder)["global_step"] if (folder / "checkpoint.pt").exists() else 0
-    if not lock.is_locked or saved not in (0, step):
-        raise RunError(f"another run is using {folder}: stop it, or choose another --run-dir")
-    return saved
+def writing_to(folder: str | Path) -> Any:
+    fix = "free some space or choose another --run-dir"
+    return explained(f"cannot write to {folder}", fix, OSError)
 
 
 # ---- Logs ----------------------------------------------------------------------------------------
 
 
+def measured(scalars: Scalars, pools: list[Envs], args: Settings, began: float) -> Scalars:
+    """The algorithm's scalars, and those of the environments and the clock since `began`."""
+    mine = [(envs.episodes.fair_sample(), envs.bootstrapped) for envs in pools]
+    samples, bootstrapped = zip(*sum(gather(mine), []), strict=True)
+    tags = ["charts/episodic_return", "charts/episodic_length", "charts/success_rate"]
+    tags += [f"info/{key}" for key in args.log_info]
+    means = torch.cat(samples, 1).nanmean(1).tolist()
+    episodes = {tag: x for tag, x in zip(tags, means, strict=True) if not math.isnan(x)}
+    batch = args.num_envs * args.num_steps
+    scalars["charts/reward_per_step"] -= sum(bootstrapped) / batch
+    stepping = sum(envs.seconds for envs in pools)
+    for envs in pools:
+        envs.seconds = envs.bootstrapped = 0
+    collected = pools[-1].received_at
+    now = perf_counter()
+    times = {"time/env": stepping, "time/policy": collected - began - stepping}
+    times |= {"time/update": now - collected, "charts/SPS": batch / (now - began)}
+    return scalars | episodes | times
+
+
 class Report:
-    """TensorBoard, and a progress bar or, off a terminal, plain lines. Rank 0 alone speaks."""
+    """TensorBoard, and a progress bar or, off a terminal, plain lines."""
+
+    shown_at = -inf
 
     def __init__(self, args: Settings, step: int, cleanup: ExitStack) -> None:
         self.args = args
-        self.folder = Path(args.run_dir)
-        self.speaks = ranks()[0] == 0
+        self.first_step = step
+        self.cleanup = cleanup.enter_context(ExitStack())
+        self.latest: Scalars = {}  # each tag's last value
         layout = "{percentage:3.0f}%|{bar}| {remaining} left, {desc}"
-        quiet = not (self.speaks and sys.stderr.isatty())
-        self.bar = tqdm(total=args.total_timesteps, initial=step, disable=quiet, bar_format=layout)
-        cleanup.callback(self.bar.close)
-        self.tags = ["charts/episodic_return", "charts/episodic_length", "charts/success_rate"]
-        self.tags += [f"info/{key}" for key in args.log_info]
-        self.episodes = torch.zeros(2, len(self.tags), dtype=torch.float64)  # not yet logged
-        self.latest: dict[str, float] = {}  # each tag's last value; a return goes once it is shown
-        self.shown_at = -math.inf
-        if self.speaks:
-            with writing_to(self.folder):  # purging hides what a killed run logged after its save
-                self.writer = SummaryWriter(str(self.folder), purge_step=step + 1)
-                cleanup.callback(writing_to(self.folder)(self.writer.close))
-                # Indented text is code to Markdown, so that a user's | or * stays as it is.
-                text = "".join(f"    {name} = {x!r}\n" for name, x in asdict(args).items())
-                self.writer.add_text("hyperparameters", text, step)
+        quiet = not (leads() and sys.stderr.isatty())
+        bar = tqdm(total=args.total_timesteps, initial=step, disable=quiet, bar_format=layout)
+        self.bar = cleanup.enter_context(bar)
 
-    def iteration(self, iteration: Iteration, pools: list[Envs], began: float) -> dict[str, float]:
-        """Log and show an iteration that began at this time, and return all of its scalars."""
-        mine = [(x.tally.release(), x.tally.knows_success, x.bootstrapped) for x in pools]
-        episodes, knows_success, bootstrapped = zip(*sum(gather(mine), []), strict=True)
-        scalars = iteration.scalars | self.episode_means(torch.stack(episodes), any(knows_success))
-        batch = self.args.num_envs * self.args.num_steps
-        now = time.perf_counter()
-        scalars["charts/reward_per_step"] -= sum(bootstrapped) / batch
-        scalars["charts/SPS"] = batch / (now - began)
-        scalars["time/env"] = sum(envs.waited for envs in pools)
-        scalars["time/policy"] = pools[-1].received_at - began - scalars["time/env"]
-        scalars["time/update"] = now - pools[-1].received_at
-        for envs in pools:
-            envs.waited = envs.bootstrapped = 0
-        with shared_errors():
-            self.write(iteration.step, scalars, iteration.ratio)
-        self.bar.update(iteration.step - self.bar.n)
-        if now - self.shown_at > (10 if self.bar.disable else 1):
-            self.status(f"step {iteration.step:,}, " * self.bar.disable + self.progress())
-            self.shown_at = now
-        return scalars
+    @cached_property
+    def writer(self) -> Any:
+        """Opened for the first number, so that a run with nothing to do leaves no file."""
+        # Purging hides what a killed run logged after its last save.
+        writer = SummaryWriter(self.args.run_dir, purge_step=self.first_step + 1)
+        self.cleanup.callback(writing_to(self.args.run_dir)(writer.close))
+        # Indented text is code to Markdown, so that a user's | or * stays as it is.
+        text = "".join(f"    {name} = {x!r}\n" for name, x in asdict(self.args).items())
+        writer.add_text("hyperparameters", text, self.first_step)
+        return writer.file_writer
 
-    def episode_means(self, released: Tensor, knows_success: bool) -> dict[str, float]:
-        """Nothing until there is an episode for every eighth environment, and then their means."""
-        sums, counts = self.episodes.add_(released.sum(0)).tolist()
-        if counts[0] < self.args.num_envs / 8:
-            return {}
-        self.episodes.zero_()
-        counts[2] *= knows_success
-        return {tag: x / n for tag, x, n in zip(self.tags, sums, counts, strict=True) if n}
+    def iteration(self, step: int, scalars: Scalars, ratios: Tensor) -> None:
+        charts = histogram("losses/ratio", ratios.double(), "sturges").value if len(ratios) else []
+        self.write(step, scalars, *charts)
+        self.bar.update(step - self.bar.n)
+        if perf_counter() - self.shown_at < (10 if self.bar.disable else 1):
+            return
+        self.shown_at = perf_counter()
+        names = {"charts/episodic_return": "return", "charts/success_rate": "success"}
+        if "charts/episodic_return" not in scalars:
+            names = {"eval/episodic_return": "evaluation", "charts/reward_per_step": "reward/step"}
+        words = [f"step {step:,}"] if self.bar.disable else []
+        words.append(f"{tqdm.format_sizeof(scalars['charts/SPS'])} steps/s")
+        words += [f"{names[tag]} {self.latest[tag]:.4g}" for tag in names if tag in self.latest]
+        self.status(", ".join(words))
 
-    def progress(self) -> str:
-        """The speed and a new training return, or else the latest evaluation and the reward."""
-        names = {"eval/episodic_return": "evaluation", "charts/reward_per_step": "reward/step"}
-        if "charts/episodic_return" in self.latest:
-            names = {"charts/episodic_return": "return", "charts/success_rate": "success"}
-        words = [f"{names[tag]} {self.latest[tag]:.4g}" for tag in names if tag in self.latest]
-        self.latest.pop("charts/episodic_return", None)
-        return ", ".join([f"{tqdm.format_sizeof(self.latest['charts/SPS'])} steps/s", *words])
-
-    def evaluation(self, step: int, scores: dict[str, Any]) -> dict[str, float]:
+    def evaluation(self, step: int, scores: Info) -> Scalars:
         """Print and log an evaluation, if there was one, and return its scalars."""
         if not scores:
             return {}
         scalars = {"eval/episodic_return": scores["eval_return_mean"]}
         line = f"return {scores['eval_return_mean']:.5g} ± {scores['eval_return_std']:.3g}"
-        if scores["eval_success_rate"] is not None:
-            scalars["eval/success_rate"] = scores["eval_success_rate"]
-            line += f", success {scores['eval_success_rate']:.0%}"
+        if (success := scores["eval_success_rate"]) is not None:
+            scalars["eval/success_rate"] = success
+            line += f", success {success:.0%}"
         line += f" over {scores['eval_episodes']} episodes"
-        if "eval_sampled_return_mean" in scores:
-            line += f"; {scores['eval_sampled_return_mean']:.5g} with sampled actions"
-        self.say(f"evaluation at step {step:,}: {line}")
+        if cut := scores["eval_episodes_cut"]:
+            line += f", of which {cut} did not end and were cut"
+        if (sampled := scores.get("eval_sampled_return_mean")) is not None:
+            scalars["eval/sampled_return"] = sampled
+            line += f"; {sampled:.5g} with sampled actions"
+        say(f"evaluation at step {step:,}: {line}")
         self.write(step, scalars)
         return scalars
 
-    def write(self, step: int, scalars: dict[str, float], ratio: Tensor | None = None) -> None:
+    def write(self, step: int, scalars: Scalars, *more: Summary.Value) -> None:
         self.latest |= scalars
-        if not self.speaks:
-            return
         values = [Summary.Value(tag=tag, simple_value=x) for tag, x in scalars.items()]
-        if ratio is not None and len(ratio := ratio[ratio.isfinite()]):
-            values += histogram("losses/ratio", ratio.double(), bins="sturges").value
-        assert self.writer.file_writer
-        with writing_to(self.folder):  # as one event, since each costs a checksum in Python
-            self.writer.file_writer.add_summary(Summary(value=values), step)
-
-    def say(self, line: str) -> None:
-        if self.speaks:
-            tqdm.write(line)
-            sys.stdout.flush()
+        if leads():
+            with writing_to(self.args.run_dir):  # as one event: each costs a checksum in Python
+                self.writer.add_summary(Summary(value=[*values, *more]), step)
 
     def status(self, text: str) -> None:
-        (self.say if self.bar.disable else self.bar.set_description_str)(text)
+        show = say if self.bar.disable else self.bar.set_description_str
+        show(text)
 
-    def close(self, step: int, scores: dict[str, Any]) -> None:
+    def close(self, step: int, scores: Info) -> None:
         self.bar.close()
         self.evaluation(step, scores)
         for key in self.args.log_info:
             if "charts/episodic_length" in self.latest and f"info/{key}" not in self.latest:
-                self.say(f"no episode ended with info[{key!r}]: check --log-info")
+                say(f"no episode ended with info[{key!r}]: check --log-info")
+
+
+def say(line: str) -> None:
+    if leads():
+        tqdm.write(line)
+        sys.stdout.flush()
 
 
 # ---- The command line ----------------------------------------------------------------------------
@@ -2554,41 +3153,26 @@ def tune_process() -> None:
     gc.set_threshold(100_000)  # loading the compiler makes millions of objects, and little garbage
 
 
-def parse(words: list[str]) -> Args:
-    """Parse the flags with tyro, except --env-kwargs, which may be repeated."""
-    flags = [""]
-    rest: list[str] = []
-    pairs: list[str] = []
+def parse(words: Names, kind: type[Args] = Args) -> Any:
+    """`Args`, or a dataclass derived from it, from flags. --env-kwargs may be given many times."""
+    named = [""]
+    for_tyro = []
+    pairs = []
     for word in map(str.strip, words):
         if word.startswith("--"):
-            flags.append(word[2:].partition("=")[0].replace("-", "_").removeprefix("no_"))
-        if flags[-1] != "env_kwargs" or word == "-h":
-            rest.append(word)
+            name = word[2:].partition("=")[0].replace("-", "_")
+            named.append(name.removeprefix("no_"))
+        if named[-1] != "env_kwargs" or word == "-h":
+            for_tyro.append(word)
         else:
             pairs += word.split("=", 1)[1:] if word.startswith("--") else [word]
-    config = [tyro.conf.OmitArgPrefixes]
-    groups = asdict(tyro.cli(grouped_args(), args=rest, description=Args.__doc__, config=config))
-    values = {name: x for group in groups.values() for name, x in group.items() if name in flags}
-    return replace(Args(**values), env_kwargs=parse_pairs(pairs))
+    # Where the default is None, the field's own comment says what that stands for.
+    hints = tyro.conf.arg(help_behavior_hint=lambda x: "" if x == "None" else f"(default: {x})")
+    values = asdict(tyro.cli(kind, args=for_tyro, config=[hints])) | {"env_kwargs": parse_pairs(pairs)}
+    return kind(**{name: x for name, x in values.items() if name in named})
 
 
-def grouped_args() -> Any:
-    """`Args` as nested dataclasses, each of which gets a box in --help."""
-    titles = {"env_id": "task", "adaptive_kl": "variant", "cuda": "speed", "seed": "run"}
-    comments = dict(re.findall(r"(\w+): .*?  # (.*)", inspect.getsource(Args)))
-    types = get_type_hints(Args, include_extras=True)
-    groups: dict[str, list[Any]] = {}
-    title = "PPO"
-    for field in dataclasses.fields(Args):
-        title = titles.get(field.name, title)  # a group goes on until the next one's first field
-        hint = "" if field.default is None else None  # the comment says what None stands for
-        about = tyro.conf.arg(help=comments.get(field.name), help_behavior_hint=hint)
-        entry = field.name, Annotated[types[field.name], about], copy(field)
-        groups.setdefault(title, []).append(entry)
-    return make_dataclass("All", [(name, make_dataclass(name, x)) for name, x in groups.items()])
-
-
-def parse_pairs(words: list[str]) -> dict[str, Any]:
+def parse_pairs(words: list[str]) -> Info:
     if len(words) % 2:
         raise RunError(f"--env-kwargs has no value for {words[-1]}: give KEY VALUE pairs")
     return dict(zip(words[::2], map(parse_value, words[1::2]), strict=True))
