@@ -668,8 +668,6 @@ class Optimizer(nn.Module):
         self.averages = nn.ModuleDict({name: Averages(x) for name, x in self.weights.items()})
         self.learning_rate = Buffer(networks.value_norm.mean.new_zeros(()))
         self.pace = self.learning_rate + 1  # multiplies the actor's rate: see `set_pace`
-        side = max(min(len(x), x[0].numel()) for x in networks.parameters() if x.ndim > 1)
-        self.identity = self.pace.expand(side).diag()  # for `orthogonalise`
 
     def step(self, gradients: dict[str, Tensor]) -> None:
         """Move these learners' weights. Each learner's gradients come as one long vector."""
@@ -684,7 +682,7 @@ class Optimizer(nn.Module):
         for batch in muon_batches(weights) if self.muon else []:
             pieces = [self.split(momenta[i].view(len(weights[i]), -1)) for i in batch]
             # A few directions dominate a matrix's gradient. Muon steps equally far in all.
-            even = orthogonalise([x for matrix in pieces for x in matrix], self.identity, self.bf16)
+            even = orthogonalise([x for matrix in pieces for x in matrix], self.bf16)
             # This factor gives the step the usual size of Adam's (arXiv:2502.16982).
             scaled = iter([0.2 * max(x.shape) ** 0.5 * x for x in even])
             for i, matrix in zip(batch, pieces, strict=True):
@@ -740,7 +738,7 @@ def muon_batches(weights: list[Tensor]) -> list[list[int]]:
     return [*batches.values()]
 
 
-def orthogonalise(matrices: Tensors, identity: Tensor, bf16: bool = False) -> list[Tensor]:
+def orthogonalise(matrices: Tensors, bf16: bool = False) -> list[Tensor]:
     """Each matrix with its singular values all brought near 1, by five Newton–Schulz steps."""
     # Transposing a tall matrix and padding with zeros change no result, and make one wide batch.
     wide = [m.T if len(m) > len(m.T) else m for m in matrices]
@@ -749,11 +747,10 @@ def orthogonalise(matrices: Tensors, identity: Tensor, bf16: bool = False) -> li
     x = torch.stack([pad(m, (0, columns - len(m.T), 0, rows - len(m))) for m in wide])
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     x = x.bfloat16() if bf16 and rows * columns > 2**14 else x
-    diagonal = 3.4445 * identity[:rows, :rows].to(x.dtype)
     for _ in range(5):
-        # x ← (a + b·xxᵀ + c·(xxᵀ)²)x, where a, b and c are tuned to lift small values fastest.
-        gram = x.bmm(x.mT)
-        x = diagonal.add(gram, alpha=-4.775).add(gram.bmm(gram), alpha=2.0315).bmm(x)
+        # x ← ax + b(xxᵀ)x + c(xxᵀ)²x, where a, b and c are tuned to lift small values fastest.
+        gram = x @ x.mT
+        x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     pairs = zip(matrices, x.float(), strict=True)
     return [(y.T if len(m) > len(m.T) else y)[: len(m), : len(m.T)] for m, y in pairs]
 
@@ -769,7 +766,7 @@ def set_pace(optimizer: Optimizer, rollout: Rollout) -> None:
     spread, size = means
     _, _, reward_spread = moments(rollout.reward, rollout.valid & ~rollout.terminated)
     # Advantages are taken as real once they reach 1% of the returns, or if the rewards vary too.
-    pace = torch.maximum(100 * spread / size, 30 * reward_spread[0] / spread)
+    pace = torch.maximum((100 * spread / size) ** 2, 30 * reward_spread[0] / spread)
     optimizer.pace.copy_(pace.nan_to_num(1).clamp(max=1))
 
 
@@ -857,16 +854,12 @@ def moments(
     x: Tensor, valid: Tensor, low: Any = -inf, high: Any = inf
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The number of valid rows, and each column's mean and deviation over them, within bounds."""
-    parts = []
-    columns = x.reshape(valid.numel(), prod(x.shape[valid.ndim :]))
-    # float64 keeps a small deviation beside a large mean. Blocks of rows keep its copy small.
-    block = ceil(2**22 / (len(columns.T) + 1))  # rows in 32 MB
-    for rows, counted in zip(columns.split(block), valid.flatten().split(block), strict=True):
-        rows = rows.clamp(low, high).where(counted[:, None], 0).double()
-        weight = counted.double()
-        parts.append(torch.cat([weight.sum()[None], weight @ rows, weight @ rows**2]))
-    sums = sum_over_processes(torch.stack(parts).sum(0))
-    mean, square = (sums[1:] / sums[0].clamp(min=1)).view(2, len(columns.T))
+    rows = x.reshape(valid.numel(), prod(x.shape[valid.ndim :])).clamp(low, high)
+    rows = rows.where(valid.view(-1, 1), 0).double()  # float64 keeps a small deviation exact
+    weight = valid.flatten().double()
+    sums = torch.cat([weight.sum()[None], weight @ rows, weight @ rows.square_()])
+    sums = sum_over_processes(sums)
+    mean, square = (sums[1:] / sums[0].clamp(min=1)).view(2, rows.shape[1])
     std = (square - mean**2).clamp(min=0).sqrt()
     # A deviation below float32's seven digits is only rounding.
     return sums[0], mean.float(), std.where(std > 1e-6 * mean.abs(), 0).float()
@@ -1154,7 +1147,7 @@ class Run:
         scalars = measured(scalars, self.pools, args, began)
         self.speeds.append(scalars["charts/SPS"])
         with shared_errors():
-            self.report.iteration(step, scalars, log_ratios[valid].exp())
+            self.report.iteration(step, scalars, log_ratios[valid][:1024].exp())
             if due or perf_counter() - folder.saved_at > CHECKPOINT_SECONDS:
                 folder.save()
             if due and self.spare_envs and not self.signal:
@@ -1517,9 +1510,9 @@ def check_sizes(args: Settings, task: Task, own_envs: bool) -> None:
         layout = tree_map_only(Tensor, lambda x: x.to("meta"), task)
         networks = Agent(layout, args.hidden_sizes).networks
     pixels = sum(networks.pixels)
-    row_bytes = 4 * task.obs_size - 3 * pixels * task.as_bytes + 64
-    # Each environment's share of the memory. Its rows count twice, for room to work in.
-    share = (env_bytes / free_memory() + 2 * (args.num_steps + 1) * row_bytes / room) / ranks()
+    # The bytes of a row of the rollout, and of the copies that the normalisers work on.
+    row_bytes = 20 * networks.obs_size + (2 if task.as_bytes else 8) * pixels + 128
+    share = (env_bytes / free_memory() + (args.num_steps + 1) * row_bytes / room) / ranks()
     # Training holds about 16 copies of each weight, and 3 of each activation of a minibatch.
     weights = sum(x.numel() for x in networks.parameters())
     activations = sum(len(x) for x in networks.parameters() if x.ndim == 2) + 2 * pixels
@@ -1530,8 +1523,7 @@ def check_sizes(args: Settings, task: Task, own_envs: bool) -> None:
         fix = advice if fits and args.num_steps <= max(args.num_envs, 1024) else "lower --num-steps"
         raise RunError(f"the environments and their rollout do not fit in memory: {fix}")
     if args.num_envs * share + learning > 1:
-        outputs = networks.actor.actions.outputs
-        causes = f"{task.obs_size:,} inputs and {outputs:,} outputs"
+        causes = f"{task.obs_size:,} inputs and {networks.actor.actions.outputs:,} outputs"
         fix = "lower --hidden-sizes, raise --num-minibatches, or shrink the spaces"
         raise RunError(f"the networks, with {causes}, do not fit in memory: {fix}")
 
@@ -1540,10 +1532,15 @@ def check_sizes(args: Settings, task: Task, own_envs: bool) -> None:
 
 CPU_OPTIONS: Info = {
     "cpp_wrapper": True,  # C++ calls the kernels faster than Python does
-    "cpp_cache_precompile_headers": False,  # with only two files to build, that would not pay
+    "cpp_cache_precompile_headers": False,  # with so few files to build, that would not pay
+    "pattern_matcher": False,  # it finds nothing in these networks, and slows every cold start
     "fallback_random": True,  # generated code would draw its noise one number at a time
     "cpp.vec_isa_ok": True,  # trust the CPU's flags: probing them slows every start
     "cpp.enable_floating_point_contract_flag": "fast",  # multiply and add in one instruction
+}
+GPU_OPTIONS = {
+    "deterministic": True,  # do not choose a sum's order by timing it, or a seed would not repeat
+    "combo_kernels": True,  # independent kernels share a launch
 }
 
 
@@ -1574,9 +1571,8 @@ def accelerator(args: Settings, networks: ActorCritic, cleanup: ExitStack) -> Fa
     tracing = dict(trace_autograd_ops=True, recompile_limit=256, record_runtime_overhead=False)
     cleanup.enter_context(torch._dynamo.config.patch(tracing))
     cleanup.callback(cuda_graph_of.cache_clear)
-    # On a GPU, do not choose a sum's order by timing it, or a seed would not repeat. And only a
-    # large network's sums are so long that they are worth a second kernel.
-    wanted = {"deterministic": True, "split_reductions": size > 2**16} if on_gpu else CPU_OPTIONS
+    # Only a large network's sums are so long that they are worth a second kernel.
+    wanted = GPU_OPTIONS | {"split_reductions": size > 2**16} if on_gpu else CPU_OPTIONS
     options = {name: x for name, x in wanted.items() if name in torch._inductor.list_options()}
     record = on_gpu and args.cuda_graphs and FULLGRAPH
 
@@ -2298,7 +2294,7 @@ class Envs:
     """A vector environment as a `Pool` whose observations are rows."""
 
     final_value: Function | None = None  # γV(rows), which only training needs
-    seconds = 0.0  # spent in `send` and `recv`
+    seconds = 0.0  # spent in `recv`
     bootstrapped = 0.0  # the sum of the values that were added to rewards
 
     def __init__(self, env: VectorEnv, seed: int, task: Task | None, logged: Names) -> None:
@@ -2324,11 +2320,9 @@ class Envs:
         return self.obs, {}  # `__init__` has done it
 
     def send(self, action: Array) -> None:
-        start = perf_counter()
         self.action = action
         if isinstance(self.env, Pools):  # other environments step in `recv`
             self.env.send(action)
-        self.seconds += perf_counter() - start
 
     def recv(self) -> Any:
         start = perf_counter()
@@ -2904,8 +2898,7 @@ def read_checkpoint(source: str | Path) -> Checkpoint:
         script = saved["script"]
         version = int(saved["format"])
     except Exception as error:  # damaged bytes can raise almost anything
-        cause = "is damaged, cut short or no checkpoint"
-        raise RunError(f"{path} {cause}: restore it from a copy") from error
+        raise RunError(f"{path} is damaged, cut short or no checkpoint: restore a copy") from error
     if version > FORMAT:
         raise RunError(f"{path} has the newer format {version}: update {SCRIPT}.py")
     if script != SCRIPT:
