@@ -468,7 +468,10 @@ class Actions(nn.Module):
 
     def log_prob(self, policy: Policy, action: Tensor) -> Tensor:
         """Of actions as the environment takes them."""
-        choice = (action - self.start) * self.strides
+        choice = action - self.start
+        if ((choice < 0) | (choice >= self.counts)).any():
+            raise RunError("some of these actions are not in the action space: check them")
+        choice = choice * self.strides
         return policy.log_prob(choice.unflatten(1, (len(self.choices), -1)).sum(2))
 
     def describe(self, policy: Policy) -> Info:
@@ -2247,15 +2250,14 @@ def open_envs(
 ) -> Iterator[Envs]:
     """The one door for environments: builds and checks them, and closes them afterwards."""
     with ExitStack() as cleanup:
-        env = make_envs or partial(build_envs, args)
-        if callable(env):  # otherwise the caller built it, and will close it
+        env = source = make_envs or partial(build_envs, args)
+        if callable(source):  # otherwise the caller built it, and will close it
             with polite_workers():
-                env = env(count, seed)
+                env = source(count, seed)
             cleanup.callback(close_env, env)
-            if getattr(env, "num_envs", count) != count:
-                cause = f"make_envs(num_envs={count}) gave {env.num_envs} environments"
-                raise RunError(f"{cause}: build num_envs")
         check_env(env)
+        if env is not source and env.num_envs != count:
+            raise RunError(f"make_envs(num_envs={count}) gave {env.num_envs} environments: obey it")
         yield Envs(env, seed, task, args.log_info)
 
 
@@ -3194,7 +3196,9 @@ def parse(words: Names, kind: type[Args] = Args) -> Any:
             pairs += word.split("=", 1)[1:] if word.startswith("--") else [word]
     # Where the default is None, the field's own comment says what that stands for.
     hints = tyro.conf.arg(help_behavior_hint=lambda x: "" if x == "None" else f"(default: {x})")
-    values = asdict(tyro.cli(kind, args=for_tyro, config=[hints])) | {"env_kwargs": parse_pairs(pairs)}
+    values = asdict(tyro.cli(kind, args=for_tyro, config=[hints])) | {
+        "env_kwargs": parse_pairs(pairs)
+    }
     return kind(**{name: x for name, x in values.items() if name in named})
 
 

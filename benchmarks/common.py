@@ -65,15 +65,28 @@ def scalars(folder: str | Path) -> dict[str, list[Any]]:
 
 
 def load(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_text()) if path.exists() else {}
+    return json.loads(path.read_text("utf-8")) if path.exists() else {}
 
 
 def save(path: Path, results: dict[str, Any]) -> None:
     """Write results so that a benchmark stopped meanwhile keeps its earlier ones."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+    partial.write_text(as_json(results) + "\n", "utf-8")
     partial.replace(path)
+
+
+def as_json(value: Any, indent: str = "") -> str:
+    """JSON with one line for each run: only what is too long for a line is spread over several."""
+    line = json.dumps(value, ensure_ascii=False)
+    if len(line) <= 400 or not isinstance(value, dict | list):
+        return line
+    inner = indent + " "
+    if isinstance(value, list):
+        items = [as_json(x, inner) for x in value]
+    else:
+        items = [f"{as_json(str(key))}: {as_json(x, inner)}" for key, x in value.items()]
+    return f"{line[0]}\n{inner}" + f",\n{inner}".join(items) + f"\n{indent}{line[-1]}"
 
 
 class WorkerError(SystemExit):

@@ -89,6 +89,8 @@ def main(options: Options) -> None:
     targets |= dict(zip(options.tasks, options.targets, strict=False))
     results = {"machine": about, "flags": options.flags, "targets": targets, "runs": runs}
     save(options.out / "results.json", results)
+    scores = [{key: run.get(key) for key in ["task", "variant", "seed", "score"]} for run in runs]
+    save(options.out / "scores.json", results | {"runs": scores})  # the same without the curves
     plot(results, options.out / "curves.png")
     print(f"\n{table(results)}\n\nThe curves are in {options.out / 'curves.png'}")
     if failed := [run for run in runs if "error" in run]:
@@ -129,7 +131,7 @@ def read_variant(variant: str, shared: str, task: str) -> tuple[Path, list[str]]
         sys.exit(f"error: the comparison sets {taken} itself: drop it from the flags")
     if name == "auto":
         try:
-            name = f"{script_for(task)}.py"
+            name = f"{SUITE.get(task, {}).get('script') or script_for(task)}.py"
         except KeyError:
             sys.exit(f"error: envpool has no task {task!r}: check it, or name a script for `auto`")
     if not (found := [x for x in (Path(name).expanduser(), ROOT / name) if x.is_file()]):
@@ -141,13 +143,14 @@ def local_code(script: Path, modules: list[str]) -> dict[str, bytes]:
     """The script, these modules, and all that they import from beside it, here or this project."""
     code = {}
     files = [script]
+    folders = [script.parent, Path.cwd(), ROOT, ROOT / "benchmarks"]
     for file in files:  # which grows as imports are found
         code[file.name] = file.read_bytes()
         with suppress(SyntaxError):  # the run will report it
             for node in ast.walk(ast.parse(code[file.name])):
                 modules += [x.name for x in node.names] if isinstance(node, ast.Import) else []
                 modules += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
-        for module, folder in itertools.product(modules, [script.parent, Path.cwd(), ROOT]):
+        for module, folder in itertools.product(modules, folders):
             top = folder / module.partition(".")[0]
             if top.with_suffix(".py").is_file() and top.name not in [x.stem for x in files]:
                 files.append(top.with_suffix(".py"))

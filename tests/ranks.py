@@ -12,6 +12,7 @@ from rig import Rig
 @torch.no_grad()
 def one_update(ppo, rank=0, world=1):
     sizes = {"num_minibatches": 1, "update_epochs": 3, "optimizer": "adam", "learning_rate": 0.01}
+    sizes["adaptive_kl"] = 0.02  # so that the pace is set too
     torch.manual_seed(0)
     whole = Rig(ppo)
     run = Rig(ppo, networks=whole.networks, num_envs=16 // world, **sizes)
@@ -22,14 +23,11 @@ def one_update(ppo, rank=0, world=1):
     ppo.act(run.networks, table, torch.arange(9 * 16), table.obs.clone())
     for mine, everyones in zip(run.rollout, whole.rollout, strict=True):
         mine.copy_(everyones[:, rank::world])
-    ppo.level_values(run.networks, run.rollout, run.args)
     run.advantages()
-    ppo.update_value_normaliser(run.networks, run.rollout)
-    metrics = run.update() | ppo.rollout_stats(run.rollout)
-    ppo.update_obs_normaliser(run.networks, run.rollout, True)
+    metrics = run.update()
     run.args.target_kl = 1e-9
     run.update()
-    state = run.networks.state_dict() | metrics | {"steps": run.optimizer.steps}
+    state = run.networks.state_dict() | metrics | {"steps": run.steps}
     torch.save(state, f"{rank}_of_{world}.pt")
 
 

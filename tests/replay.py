@@ -78,5 +78,5 @@ def install(monkeypatch, fuse):
     monkeypatch.setattr(Graph, "replays", 0)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", capture)
-    for name in ["Stream", "current_stream", "stream"]:
+    for name in ["Stream", "current_stream"]:
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())

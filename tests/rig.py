@@ -16,7 +16,7 @@ def new_networks(ppo, obs_size=2, **options):
     two = torch.full((2,), 2.0)
     actions = ppo.Actions([3]) if ppo.SCRIPT == "ppo_discrete" else ppo.Actions(-two, two)
     networks = ppo.ActorCritic(obs_size, actions, (16, 16), **options)
-    networks.critic_head.weight.data = torch.linspace(-0.2, 0.3, 16)[None]
+    networks.critic.head.weight.data = torch.linspace(-0.2, 0.3, 16)[None]
     return networks
 
 
@@ -47,6 +47,7 @@ class Rig:
         self.optimizer.learning_rate.fill_(args.learning_rate)
         pool = ToyPool(args.num_envs, action_space_for(ppo), **toy or {"reward": noise})
         self.rollout, self.groups = ppo.allocate(self.networks, [pool], args.num_steps)
+        self.rollout.sign.fill_(1)
 
     def advantages(self):
         self.ppo.estimate_advantages(self.rollout, self.args)
@@ -59,16 +60,27 @@ class Rig:
 
     @torch.no_grad()
     def update(self, fast=eager):
-        return self.ppo.update(self.networks, self.optimizer, self.rollout, self.args, fast)[0]
+        """Returns what it logs, by tag."""
+        _, log = self.ppo.update(self.networks, self.optimizer, self.rollout, self.args, fast)
+        return dict(zip(*log, strict=True))
 
     @torch.no_grad()
     def learn(self, rows):
-        return self.ppo.learn(self.networks, self.optimizer, self.rollout.flat(), rows, self.args)
+        return self.ppo.learn(self.networks, self.optimizer, self.rollout, self.args, rows)
+
+    @property
+    def steps(self):
+        return self.optimizer.averages["actor"].steps
 
     def batch(self):
         """The valid rows."""
         table = self.rollout.flat()
         return self.ppo.Rollout(*[x[table.valid] for x in table])
 
-    def loss(self, batch):
-        return self.ppo.loss(self.networks, batch, self.args)
+    def loss(self, batch, networks=None):
+        """The sum of both networks' losses, and all that they log."""
+        networks = networks or self.networks
+        state = networks.encode(batch.obs)
+        actor, _ = self.ppo.actor_loss(networks.actor, state, batch, self.args)
+        critic = self.ppo.critic_loss(networks.critic, state, batch, self.args)
+        return actor.total + critic.total, actor.logged | critic.logged

@@ -68,5 +68,6 @@ def test_loss(ppo):
     assert 0.2 < ours["clipfrac"] == pytest.approx(theirs["train/clip_fraction"])
     assert ours["policy_loss"] == pytest.approx(theirs["train/policy_gradient_loss"], abs=1e-5)
     assert 2 * ours["value_loss"] == pytest.approx(theirs["train/value_loss"], abs=1e-5)
-    assert ours["approx_kl"] == pytest.approx(theirs["train/approx_kl"], abs=1e-5)
+    run.learn(torch.arange(9 * 16))  # which notes each row's ratio
+    assert ppo.approx_kl(run.rollout).item() == pytest.approx(theirs["train/approx_kl"], abs=1e-5)
     assert total.mean().item() == pytest.approx(theirs["train/loss"], abs=1e-5)

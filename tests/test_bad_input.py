@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 from helpers import SMALL, both, checkpoint, python, refused
-from toys import toys
+from toys import samplers, toys
 
 import ppo_continuous
 import ppo_discrete
@@ -23,11 +23,11 @@ MISTAKES = [
     ({"env_id": "ALE/Pong-v5"}, "did you mean .*Pong-v5"),
     ({"env_id": "qqqq"}, "list_all_envs"),
     ({"env_id": "no_such_module:Env-v0"}, "No module named 'no_such_module'"),
-    ({"env_id": "TicTacToe-v1"}, "several players"),
+    ({"env_id": "TicTacToe-v1"}, "several players.*self_play.py"),
     ({"env_kwargs": {"gravty": 1}}, "'gravty'.*--env-kwargs"),
     ({"env_kwargs": {"max_episode_steps": "long"}}, "--env-kwargs"),
     ({"num_minibatches": 129}, "128 samples: --num-minibatches"),
-    ({"num_envs": 10**10}, r"do not fit in memory: --num-envs \d+ fits"),
+    ({"num_envs": 10**10}, r"do not fit in memory: --num-envs \d+ --num-steps 8 fits"),
     ({"num_steps": 10**12}, "do not fit in memory: lower --num-steps"),
     ({"run_dir": "/proc/run"}, "cannot write to /proc/run.*--run-dir"),
     ({"resume": "nowhere"}, "there is no nowhere/checkpoint.pt"),
@@ -89,14 +89,30 @@ def test_the_wrong_script_names_the_right_one(small):
 
 def test_a_pool_that_cannot_fit(ppo, small, monkeypatch):
     monkeypatch.setattr(ppo, "free_memory", lambda: 2e8)
-    with pytest.raises(ppo.RunError, match=r"--num-envs \d+ fits") as raised:
+    with pytest.raises(ppo.RunError, match=r"--num-envs \d+ --num-steps 8 fits") as raised:
         ppo.train(small(ppo, env_id="Pong-v5", num_envs=100_000))
-    assert 10 < int(re.findall(r"\d+", str(raised.value))[-1]) < 200
+    assert 10 < int(re.findall(r"\d+", str(raised.value))[0]) < 200
+
+
+def test_the_first_advice_fits(ppo, small, monkeypatch):
+    monkeypatch.setattr(ppo, "free_memory", lambda: 1e8)
+    envs = samplers(gym.spaces.Box(0, 1, (2000,)), gym.spaces.Discrete(2))
+    sizes = {"num_envs": None, "num_steps": None, "num_minibatches": None, "total_timesteps": 1e6}
+    with pytest.raises(ppo.RunError, match="fits") as raised:
+        ppo.train(small(ppo, **sizes), envs)
+    sizes["num_envs"], sizes["num_steps"] = re.findall(r"\d+", str(raised.value))
+    assert ppo.train(small(ppo, **sizes), envs, lambda _: True)["global_step"] > 0
+
+
+def test_an_encoder_that_does_not_fit_is_refused_before_it_is_built(ppo, small):
+    envs = samplers(gym.spaces.Box(0, 255, (4000, 4000), np.uint8), gym.spaces.Discrete(2))
+    args = small(ppo, num_envs=1, num_steps=2)
+    refused(ppo, args, "networks, with 16,000,000 inputs.*do not fit", envs)
 
 
 def test_more_actions_than_fit(ppo, small):
     envs = toys(ppo, action_space=gym.spaces.Box(0, 10**9, (1,), np.int64))
-    refused(ppo, small(ppo), "do not fit in memory: offer fewer than 1,000,000,001 actions", envs)
+    refused(ppo, small(ppo), "1,000,000,001 outputs, do not fit in memory", envs)
 
 
 def test_what_cannot_be_filmed_is_refused_before_training(ppo, small):
@@ -152,7 +168,7 @@ def test_a_checkpoint_that_cannot_be_used(ppo, small):
         refused(ppo, args, "cut short")
     torch.save(saved, path)
     data = path.read_bytes()
-    middle = data.index(saved["agent"]["networks.actor.2.weight"].numpy().tobytes())
+    middle = data.index(saved["agent"]["networks.actor.layers.2.weight"].numpy().tobytes())
     path.write_bytes(data[:middle] + bytes(16) + data[middle + 16 :])
     refused(ppo, args, "damaged")
     torch.save(saved | {"args": saved["args"] | {"my_flag": 1}}, path)

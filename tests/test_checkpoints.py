@@ -25,7 +25,9 @@ def logged_steps(folder):
     return [event.step for event in events(folder).Scalars("charts/SPS")]
 
 
-@pytest.mark.parametrize(("version", "optimizer"), [(1, "adam"), (2, "muon"), (3, "muon")])
+@pytest.mark.parametrize(
+    ("version", "optimizer"), [(1, "adam"), (2, "muon"), (3, "muon"), (4, "muon")]
+)
 @both
 def test_a_checkpoint_of_each_format_opens_and_resumes(ppo, version, optimizer):
     shutil.copytree(ROOT / "tests" / "fixtures" / f"{ppo.SCRIPT}_format_{version}", "run")
@@ -38,43 +40,57 @@ def test_a_checkpoint_of_each_format_opens_and_resumes(ppo, version, optimizer):
         agent(obs[0, :, None])  # the right count of numbers, in a wrong shape
     before = checkpoint("run")
     ppo.train(ppo.Args(resume="run", total_timesteps=before["global_step"] + 1))
-    assert checkpoint("run")["optimizer"]["steps"] > before["optimizer"]["steps"] > 0
+    steps = before["optimizer"]["steps" if version < 4 else "averages.actor.steps"]
+    assert checkpoint("run")["optimizer"]["averages.actor.steps"] > steps > 0
     assert checkpoint("run")["args"]["optimizer"] == optimizer
-    same = before["args"].keys() - {"total_timesteps", "run_dir", "hidden_sizes"}
+    same = before["args"].keys() - {"total_timesteps", "run_dir", "hidden_sizes", "level_values"}
     assert all(checkpoint("run")["args"][name] == before["args"][name] for name in same)
 
 
-def test_only_new_runs_cut_muons_matrices_into_blocks(ppo, small, monkeypatch):
-    def note(optimizer, matrix):
-        seen.append(optimizer.blocks)
-        return [matrix]
+@pytest.mark.parametrize("version", [1, 2, 3])
+@both
+def test_each_weight_of_an_earlier_format_keeps_its_own_averages(ppo, version):
+    """They were one vector, in the order of the weights. A weight is known here by its values."""
+    folder = ROOT / "tests" / "fixtures" / f"{ppo.SCRIPT}_format_{version}"
+    old = checkpoint(folder)
+    weights = [x for name, x in old["agent"].items() if re.search("weight|bias|log_std", name)]
+    with ppo.training(ppo.Args(resume=folder, run_dir="run", total_timesteps=1e4)) as run:
+        for key in ["mean", "square"]:
+            parts = old["optimizer"][key].split([x.numel() for x in weights])
+            for name, own in run.optimizer.weights.items():
+                right = [next(y for w, y in zip(weights, parts) if w.equal(x)) for x in own]  # noqa: B905
+                assert_same(getattr(run.optimizer.averages[name], key), torch.cat(right))
 
-    def cuts(args):
-        seen.clear()
-        ppo.train(args)
-        return set(seen)
 
-    seen = []
-    monkeypatch.setattr(ppo.Optimizer, "cut", note)
+def test_a_run_splits_muons_matrices_as_it_did_when_it_began(ppo, small):
+    def limit(args):
+        with ppo.training(args) as run:
+            next(iter(run))
+        return run.optimizer.split_above
+
     shutil.copytree(ROOT / "tests" / "fixtures" / "ppo_discrete_format_2", "old")
-    for folder, blocks in [("old", False), ("old", False), ("new", True)]:
-        if folder == "new":
-            assert cuts(small(ppo, init_from="old", hidden_sizes=None, run_dir="new")) == {True}
-        more = checkpoint(folder)["global_step"] + 1
-        assert cuts(ppo.Args(resume=folder, total_timesteps=more)) == {blocks}
+    assert limit(small(ppo, init_from="old", hidden_sizes=None, run_dir="new")) == 2**20
+    for folder, right in [("old", np.inf), ("old", np.inf), ("new", 2**20)]:
+        assert limit(ppo.Args(resume=folder, total_timesteps=1e4)) == right
 
 
 def as_format_2(folder, **args):
-    """For a run that had one image or a vector."""
+    """For a run that had one image or a vector. Its optimiser's averages are not kept in order."""
     saved = checkpoint(folder)
     task = saved["task"]
     del saved["derived"], saved["fingerprint"], saved["launches"], task["seen"]
     task["actor_size"] = task["obs_size"] - task.pop("unseen")[1]
     task["actions"].pop("dtype", None)
     task["image"] = tuple(task["shapes"][0]) if task.pop("images") else ()
-    weights = {k.replace("encoders.0", "encoder"): x for k, x in saved["agent"].items()}
-    saved["agent"] = {k: x for k, x in weights.items() if x.numel()}
-    torch.save(saved | {"format": 2, "args": saved["args"] | args}, f"{folder}/checkpoint.pt")
+    names = {"encoders.0": "encoder", "actor.actions": "actions", ".head": "_head"}
+    names |= {"actor.layers": "actor", "critic.layers": "critic"}
+    for new, old in names.items():
+        saved["agent"] = {k.replace(new, old): x for k, x in saved["agent"].items() if x.numel()}
+    state = saved["optimizer"]
+    flat = {key: torch.cat([state[k] for k in state if key in k]) for key in ["mean", "square"]}
+    rest = {"steps": state["averages.actor.steps"], "learning_rate": state["learning_rate"]}
+    saved |= {"format": 2, "args": saved["args"] | args, "optimizer": flat | rest}
+    torch.save(saved, f"{folder}/checkpoint.pt")
 
 
 def test_format_2_keeps_an_image_and_categories_in_its_vector(ppo, small):
@@ -111,7 +127,7 @@ def test_format_2_acts_without_either_of_two_hidden_parts(ppo, small):
 def test_a_run_that_missed_a_mask_is_resumed_but_starts_no_new_one(ppo, small, monkeypatch):
     taxi = "gymnasium:" + next(name for name in gym.registry if name.startswith("Taxi"))
     with monkeypatch.context() as patch:
-        patch.setattr(ppo, "mask_in_info", lambda *_: "")
+        patch.setattr(gym.vector.VectorEnv, "_add_info", lambda self, infos, *_: infos)
         ppo.train(small(ppo, env_id=taxi, num_envs=2, total_timesteps=16, run_dir="run"))
     assert ppo.train(ppo.Args(resume="run", total_timesteps=32))["global_step"] == 32
     with pytest.raises(ppo.RunError, match="saw other parts"):
@@ -121,12 +137,13 @@ def test_a_run_that_missed_a_mask_is_resumed_but_starts_no_new_one(ppo, small, m
 def test_metaworld_shows_its_goal_but_not_to_an_older_run(small):
     def sees_the_goal(args):
         ppo_continuous.train(args)
-        return ppo_continuous.load_agent("run").networks.obs_norm.sums[2, -3:].sum()
+        return ppo_continuous.load_agent("run").networks.obs_norm.mean[-3:].any()
 
     sizes = {"num_envs": 1, "total_timesteps": 8, "run_dir": "run"}
-    squares = sees_the_goal(small(ppo_continuous, env_id="MetaWorld/Reach-v3", **sizes))
+    assert sees_the_goal(small(ppo_continuous, env_id="MetaWorld/Reach-v3", **sizes))
     as_format_2("run")
-    assert 0 < squares == sees_the_goal(ppo_continuous.Args(resume="run", total_timesteps=16))
+    # The second batch replaces the statistics of the first.
+    assert not sees_the_goal(ppo_continuous.Args(resume="run", total_timesteps=16))
 
 
 def test_format_2_loses_the_settings_that_had_no_effect(ppo, small):
@@ -187,8 +204,7 @@ def test_format_1_opens_with_numpys_numbers_in_it(ppo):
     )
     assert ppo.train(ppo.Args(resume="run", total_timesteps=step + 1))["global_step"] > step
     assert type(checkpoint("run")["gain"]) is float
-    assert checkpoint("run")["args"]["level_values"] is False  # as it was trained
-    assert checkpoint("run")["args"].get("fence_coef", 0) == 0
+    assert checkpoint("run")["args"].get("fence_coef", 0) == 0  # as it was trained
 
 
 @both
@@ -206,7 +222,10 @@ def test_a_resumed_run_goes_on(ppo, small):
     assert summary["args"]["gamma"] == 0.9 and summary["args"]["norm_adv"]
     assert logged_steps("run") == list(range(128, 1025, 128))
     assert curve("run", "charts/learning_rate")[4:] == pytest.approx([0.004, 0.003, 0.002, 0.001])
-    assert checkpoint("run")["optimizer"]["steps"] == 8 * 2 * summary["args"]["update_epochs"]
+    assert (
+        checkpoint("run")["optimizer"]["averages.actor.steps"]
+        == 8 * 2 * summary["args"]["update_epochs"]
+    )
 
 
 def files(folder):
@@ -222,7 +241,8 @@ def test_resuming_a_finished_run_says_so_and_changes_nothing(ppo, small, capsys,
 
 
 @pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGHUP, -1)]
+    ("number", "status"),
+    [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGHUP, -1), (signal.SIGUSR1, -10)],
 )
 def test_a_signal_saves_the_run(ppo, spawn, number, status):
     handler = signal.signal(number, signal.SIG_DFL)  # under nohup, the run would ignore SIGHUP too
@@ -321,6 +341,14 @@ def test_a_run_ends_with_its_film(ppo, small):
     ppo.train(small(ppo, run_dir="run", capture_video=True, env_kwargs={"max_episode_steps": 8}))
     with Image.open("run/video.gif") as video:
         assert video.n_frames > 1
+
+
+def test_a_film_of_an_evaluation_spares_the_runs_own(ppo, small):
+    ppo.train(small(ppo, run_dir="run", capture_video=True, env_kwargs={"max_episode_steps": 8}))
+    before = Path("run/video.gif").read_bytes()
+    shorter = {"max_episode_steps": 3}
+    ppo.train(ppo.Args(evaluate="run", capture_video=True, env_kwargs=shorter, eval_episodes=1))
+    assert Path("run/video.gif").read_bytes() == before != Path("run/video1.gif").read_bytes()
 
 
 def test_a_policy_is_filmed(ppo, small):

@@ -164,7 +164,7 @@ def test_bad_input_is_refused_before_any_run(fake, variants, changes, message):
 
 def test_real_scripts_are_compared_and_each_run_keeps_its_own(fake):
     Path("mine.py").write_text(
-        Path(ppo_discrete.__file__).read_text().replace("nn.Tanh", "nn.ReLU")
+        Path(ppo_discrete.__file__).read_text().replace("= Tanh", "= nn.ReLU")
     )
     flags = "--no-compile --num-envs 16 --num-steps 8 --num-minibatches 2 --eval-episodes 2"
     variants = "auto", "mine.py", "docs/examples/recurrent.py --hide 1 3"

@@ -33,20 +33,20 @@ def test_other_numbers_compile_nothing_and_take_effect(ppo, small, monkeypatch):
 
 
 def test_what_an_edit_changes_between_two_steps_reaches_the_compiled_one(ppo, small):
-    """A coefficient changes at each epoch, and a plain attribute of the networks at one."""
+    """A coefficient changes at each epoch, and a plain attribute of the actor at one."""
     loop = "    for _ in range(args.update_epochs):\n"
     anneal = """\
     for epoch in range(args.update_epochs):
         args.ent_coef = epoch / 4
-        networks.sign = -1 if epoch == 2 else 1
+        networks.actor.sign = -1 if epoch == 2 else 1
 """
-    flip = "total = policy_loss +", "total = networks.sign * policy_loss +"
+    flip = "total = policy_loss -", "total = actor.sign * policy_loss -"
     copy = edited(ppo, (loop, anneal), flip)
     rest = {"optimizer": "adam", "hidden_sizes": (4,), "learning_rate": 0.01}
     for script, name in [(copy, "compiled"), (copy, "eager"), (ppo, "unedited")]:
         script.train(small(script, run_dir=name, compile=name == "compiled", **rest))
     compiled, eager, unedited = (
-        checkpoint(name)["agent"]["networks.actor.0.weight"]
+        checkpoint(name)["agent"]["networks.actor.layers.0.weight"]
         for name in ["compiled", "eager", "unedited"]
     )
     assert (compiled - eager).abs().max() < 1e-3 < 0.02 < (unedited - eager).abs().max()

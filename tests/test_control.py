@@ -3,7 +3,6 @@
 import html
 import itertools
 import re
-import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -22,7 +21,9 @@ def test_the_callback_gets_what_is_logged_and_ends_the_run(ppo, small):
     summary = ppo.train(args, toys(ppo), lambda numbers: seen.append(numbers) or len(seen) == 3)
     assert [numbers["global_step"] for numbers in seen] == [128, 256, 384]
     assert ["eval/episodic_return" in numbers for numbers in seen] == [False, True, False]
-    assert seen[1].keys() == {"global_step", *events("run").Tags()["scalars"]}
+    assert seen[1].keys() == {"global_step", *events("run").Tags()["scalars"]} - {
+        "eval/sampled_return"
+    }
     assert [n["losses/entropy"] for n in seen] == pytest.approx(curve("run", "losses/entropy"))
     assert summary["global_step"] == checkpoint("run")["global_step"] == 384
     assert summary["eval_return_mean"] == 5
@@ -92,10 +93,10 @@ def test_a_new_run_starts_from_anothers_weights(ppo, small):
     new = checkpoint("new")
     assert summary["global_step"] == 128 and new["args"]["gamma"] == 0.995
     assert env.items() <= new["args"].items()
-    assert new["optimizer"]["steps"] == old["optimizer"]["steps"] / 4
-    assert_same(*(run["agent"]["networks.actor.0.weight"] for run in (old, new)))
-    counts = [run["agent"]["networks.obs_norm.sums"][0, 0] for run in (old, new)]
-    assert 0 < counts[1] - counts[0] <= 128
+    assert new["optimizer"]["averages.actor.steps"] == old["optimizer"]["averages.actor.steps"] / 4
+    assert_same(*(run["agent"]["networks.actor.layers.0.weight"] for run in (old, new)))
+    for name in ["obs", "value"]:
+        assert new["agent"][f"networks.{name}_norm.batches"] == 4 + 1
     with pytest.raises(ppo.RunError, match="already holds a run"):
         ppo.train(small(ppo, init_from="old", run_dir="old"))
     moved = ppo.train(small(ppo, init_from="old", env_id="CartPole-v0", run_dir=None))["args"]
@@ -156,13 +157,15 @@ def test_an_entry_that_never_comes_is_named(ppo, small, capsys):
     assert "no episode ended with info['typo']" in capsys.readouterr().out
 
 
-def test_the_console_shows_a_return_once_and_else_the_evaluation(ppo, small, capsys, monkeypatch):
+def test_the_console_shows_the_reward_and_the_evaluation_until_there_is_a_return(
+    ppo, small, capsys, monkeypatch
+):
     clock = itertools.count(0, 20)
-    monkeypatch.setattr(time, "perf_counter", lambda: next(clock))  # a line each iteration
-    args = small(ppo, eval_episodes=1, eval_every=256, total_timesteps=640)
+    monkeypatch.setattr(ppo, "perf_counter", lambda: next(clock))  # a line each iteration
+    args = small(ppo, eval_episodes=1, eval_every=128, total_timesteps=512)
     ppo.train(args, toys(ppo, lengths=(20,)))
     shown = re.findall(r"^step .* steps/s, (.*)", capsys.readouterr().out, re.MULTILINE)
-    assert shown[:4] == [*["reward/step 1"] * 2, "return 20", "evaluation 20, reward/step 1"]
+    assert shown == ["reward/step 1", "evaluation 20, reward/step 1", "return 20", "return 20"]
 
 
 def test_a_run_on_its_own_environments_is_named_and_described(ppo, small):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import AutoresetMode
-from helpers import assert_same, checkpoint, refused
+from helpers import assert_same, checkpoint, curve, refused
 from toys import Toy
 
 import ppo_discrete
@@ -60,7 +60,11 @@ AT_ONCE = {
     "no mode": (toy_with(metadata={}), 'add metadata = {"autoreset_mode"'),
     "no autoreset": (toy_with(metadata={"autoreset_mode": AutoresetMode.DISABLED}), "SAME_STEP"),
     "foreign space": (toy_with(single_action_space=Foreign()), "single_action_space is no Gym"),
-    "text": (toy_with(single_observation_space=gym.spaces.Text(3)), "observations are Text"),
+    "text": (toy_with(single_observation_space=gym.spaces.Text(3)), "obs is a Text"),
+    "text in a part": (
+        toy_with(single_observation_space=gym.spaces.Dict(mission=gym.spaces.Text(3))),
+        r"obs\['mission'\] is a Text",
+    ),
     "no info": (toy_with(reset=lambda seed: np.zeros((1, 2))), "one info dict"),
     "a list of infos": (toy_with(reset=lambda seed: (np.zeros((1, 2)), [{}])), "one info dict"),
     "asynchronous envpool": (asynchronous, "drop batch_size"),
@@ -107,6 +111,19 @@ def test_what_shows_only_later_is_refused_then(ppo, small, name):
     make_envs, message = LATER[name]
     with pytest.raises(ppo.RunError, match=message):
         ppo.train(small(ppo, eval_episodes=5), make_envs)
+
+
+def test_two_vectors_of_one_class_keep_their_own_reset_modes(ppo, small):
+    """Before Gymnasium 1.4 they share one `metadata`, as this one pretends."""
+
+    def make_envs(num_envs, seed):
+        single = lambda: gym.make("CartPole-v1", max_episode_steps=4)  # noqa: E731
+        env = gym.vector.SyncVectorEnv([single] * num_envs, autoreset_mode="SameStep")
+        env.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+        return env
+
+    ppo.train(small(ppo, run_dir="run"), make_envs)
+    assert set(curve("run", "charts/episodic_length")) == {4}
 
 
 def test_only_envpool_goes_without_a_seed_in_reset(ppo, small):

@@ -36,7 +36,7 @@ def test_a_time_limit_bootstraps_from_the_last_observation_kept(
         return (Toy if keeps_final else Forgetful)(num_envs, action_space_for(ppo), mode=mode)
 
     agent = trained(ppo, make_envs, run_dir="old")
-    (rollout,) = rollouts(ppo, make_envs, init_from="old", gamma=0.9)
+    (rollout,) = rollouts(ppo, make_envs, resume="old", gamma=0.9, total_timesteps=384)
     values = agent.value([[t, 7.0] for t in range(6)])
     assert values.diff().abs().min() > 1e-3
     torch.testing.assert_close(rollout.target[4], (1 + 0.9 * values[step]).expand(16))

@@ -7,10 +7,11 @@ import torch._inductor.compile_fx
 import torch.distributed as dist
 from helpers import assert_same, both, checkpoint, curve, edited
 
-ON_A_CPU = 'device.type == "cuda" and args.cuda_graphs', "args.cuda_graphs"
-SIZES = {"total_timesteps": 128 * 7, "update_epochs": 2, "hidden_sizes": (8,), "level_values": True}
-LOOP = "        optimizer.learning_rate.fill_(learning_rate)\n"
-MOVES_MID_RUN = LOOP, LOOP + "        optimizer.mean = optimizer.mean / 2\n"
+ON_A_CPU = "record = on_gpu and", "record ="
+SIZES = {"total_timesteps": 128 * 7, "update_epochs": 2, "hidden_sizes": (8,)}
+LOOP = "    while step < args.total_timesteps:\n"
+HALVE = '        optimizer.averages["actor"].mean = optimizer.averages["actor"].mean / 2\n'
+MOVES_MID_RUN = LOOP, LOOP + HALVE
 
 
 def with_and_without(ppo, small, monkeypatch, *edits, fuse=False, **changes):
@@ -55,9 +56,8 @@ def test_edits_reach_a_graph_that_was_already_recorded(ppo, small, monkeypatch):
         args.gamma = 0.9 if step < 640 else 0.5
         args.clip_vloss = step >= 256
         networks.value_norm.std = networks.value_norm.std * 1.5
-        optimizer.mean = optimizer.mean / 2
 """
-    assert_same(*with_and_without(ppo, small, monkeypatch, (LOOP, LOOP + edit)))
+    assert_same(*with_and_without(ppo, small, monkeypatch, (LOOP, LOOP + edit + HALVE)))
 
 
 @pytest.mark.parametrize(

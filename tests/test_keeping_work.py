@@ -68,7 +68,7 @@ def test_a_simulator_that_allows_one_instance(ppo, small):
     assert ppo.train(ppo.Args(resume="run"), make_envs)["eval_return_mean"] == 5  # only the last
 
 
-@pytest.fixture(params=[signal.SIGINT, signal.SIGTERM])
+@pytest.fixture(params=[signal.SIGINT, signal.SIGTERM, signal.SIGUSR2])
 def number(request):
     """A signal whose usual course, during the test, is a KeyboardInterrupt."""
     before = signal.signal(request.param, signal.default_int_handler)

@@ -37,7 +37,7 @@ def test_the_algorithms_share_their_gradient_at_ratio_one(ppo):
     gradients = []
     for run.args.algorithm in ALGORITHMS:
         total, _ = run.loss(run.batch())
-        gradients.append(torch.autograd.grad(total.sum(), run.networks.actor_head.weight)[0])
+        gradients.append(torch.autograd.grad(total.sum(), run.networks.actor.head.weight)[0])
     assert gradients[0].abs().max() > 0.1
     torch.testing.assert_close(gradients[1:], gradients[:-1], rtol=1e-4, atol=1e-4)
 
@@ -120,14 +120,14 @@ def test_a_minibatch_with_almost_no_valid_rows_stays_finite(ppo, valid_rows):
 
 def test_a_term_has_one_number_for_each_sample_or_one_for_all(ppo, monkeypatch):
     def add(term):
-        def loss(networks, batch, args):
-            total, logged = usual(networks, batch, args)
-            return total + term(total), logged | {"mine": term(total)}
+        def critic_loss(*arguments):
+            total, logged = usual(*arguments)
+            return ppo.Loss(total + term(total), logged | {"mine": term(total)})
 
-        monkeypatch.setattr(ppo, "loss", loss)
-        return Rig(ppo).fill().update()["mine"]
+        monkeypatch.setattr(ppo, "critic_loss", critic_loss)
+        return Rig(ppo).fill().update()["losses/mine"]
 
-    usual = ppo.loss
+    usual = ppo.critic_loss
     assert add(lambda total: torch.tensor(3.0)) == 3
     with pytest.raises(RuntimeError, match="expand"):  # a column would broadcast to a square
         add(lambda total: total[:, None])

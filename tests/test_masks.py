@@ -84,7 +84,9 @@ def test_no_illegal_move_and_no_leak_in_a_random_layout(ppo, small, seed):
         obs = {"observation": obs, "action_mask": info["legal_action_mask"]}
     assert agent(obs).tolist() == [env.legal.tolist() for env in envs.envs]
     seen = []
-    agent.networks.actor.register_forward_hook(lambda module, x, features: seen.append(features))
+    agent.networks.actor.layers.register_forward_hook(
+        lambda module, x, features: seen.append(features)
+    )
     before = agent.value(obs)
     secret["x"] *= -1
     assert not torch.equal(agent.value(obs), before) and torch.equal(*seen)
@@ -135,6 +137,65 @@ def test_gymnasiums_mask_in_the_info_is_obeyed(ppo, rollouts):
     mask, action = rollout.obs[rollout.valid][:, :6], rollout.action[rollout.valid]
     assert (mask == 0).any() and mask.gather(1, action).all()
     assert checkpoint("run")["args"]["ent_coef"] == 0.03  # its states are discrete all the same
+
+
+class Shelf(gym.Env):
+    """Each of six items may be taken once, and it fails on any other move."""
+
+    observation_space, action_space = MultiBinary(6), Discrete(6)
+
+    def __init__(self, info):
+        self.info = info
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = np.ones(6, np.int8)
+        self.length = self.np_random.integers(2, 5)
+        return self.left.copy(), self.info(self)
+
+    def step(self, action):
+        assert self.left[action]
+        self.left[action] = 0
+        return self.left.copy(), 1.0, self.over, False, self.info(self)
+
+    @property
+    def over(self):
+        return 6 - self.left.sum() == self.length
+
+
+class ShelfWithMethod(Shelf):
+    def action_masks(self):
+        return self.left.astype(bool)
+
+
+def shelves(info, kind=Shelf, mode="NextStep"):
+    def make_envs(num_envs, seed):
+        singles = [lambda: gym.Wrapper(kind(info))] * num_envs
+        return gym.vector.SyncVectorEnv(singles, autoreset_mode=mode)
+
+    return make_envs
+
+
+OBEYED = {
+    "a method": (lambda env: {}, ShelfWithMethod),
+    "a list": (lambda env: {"action_mask": env.left.tolist()}, Shelf),
+    "none at the end": (lambda env: {} if env.over else {"action_mask": env.left.copy()}, Shelf),
+    "no list at the end": (lambda env: {} if env.over else {"action_mask": [*env.left]}, Shelf),
+}
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("name", OBEYED)
+def test_each_way_to_give_a_mask_is_obeyed(ppo, small, name, mode):
+    summary = ppo.train(small(ppo, eval_episodes=4), shelves(*OBEYED[name], mode))
+    assert 2 <= summary["eval_return_mean"] <= 4
+
+
+@pytest.mark.parametrize(("given", "message"), [(5, "but reset does not"), (6, "is missing")])
+def test_a_mask_that_comes_and_goes_is_refused(ppo, small, given, message):
+    envs = shelves(lambda env: {"action_mask": env.left.copy()} if env.left.sum() == given else {})
+    with pytest.raises(ppo.RunError, match=f"info.*{message}"):
+        ppo.train(small(ppo), envs)
 
 
 def test_continuous_actions_do_not_depend_on_the_critics_part(trained):

@@ -32,10 +32,11 @@ def test_evaluation_does_not_favour_short_episodes(ppo, small, episodes):
     assert scores["eval_length_mean"] == scores["eval_return_mean"] == pytest.approx(505)
 
 
-def test_evaluation_ends_on_a_task_that_never_does(ppo, small, monkeypatch):
+def test_evaluation_ends_on_a_task_that_never_does(ppo, small, monkeypatch, capsys):
     monkeypatch.setattr(ppo, "EVAL_STEP_LIMIT", 50)
     scores = ppo.train(small(ppo, eval_episodes=4), toys(ppo, lengths=(10, 10**9)))
     assert (scores["eval_episodes"], scores["eval_return_mean"]) == (4, 30)
+    assert scores["eval_episodes_cut"] == 2 and "2 did not end" in capsys.readouterr().out
 
 
 def test_episodes_that_end_together_are_all_counted(ppo, small):
@@ -85,6 +86,17 @@ def test_the_training_return_is_not_that_of_the_first_episodes_to_end(ppo, small
     assert len(returns) > 5 and returns == pytest.approx([52.5] * len(returns), rel=0.25)
 
 
+def test_a_rare_long_episode_does_not_make_the_training_return_stale(ppo, small):
+    """From its 50th step the task pays 2 in place of 1, and one environment plays on and on."""
+
+    def pay(toy, actions):
+        toy.lengths[0] = 1000 if len(toy.actions) > 20 else 5
+        return 1 + (len(toy.actions) >= 50)
+
+    ppo.train(small(ppo, total_timesteps=128 * 9, run_dir="run"), toys(ppo, reward=pay))
+    assert curve("run", "charts/episodic_return")[-1] == (15 * 10 + 5) / 16
+
+
 def test_an_endless_episode_does_not_hold_back_the_others_for_ever(ppo, small, monkeypatch):
     monkeypatch.setattr(ppo, "EVAL_STEP_LIMIT", 10)
     ppo.train(small(ppo, run_dir="run"), toys(ppo, lengths=(5, 10**9)))
@@ -109,10 +121,10 @@ def test_the_tags_and_the_summary(ppo, small):
     assert expected.items() <= summary.items() and summary["eval_return_std"] == 0
     assert summary["steps_per_second"] > 512 / summary["seconds"]
     tags = {
-        "charts": "episodic_return episodic_length learning_rate SPS reward_per_step",
+        "charts": "episodic_return episodic_length learning_rate SPS reward_per_step actor_pace",
         "losses": "value_loss policy_loss entropy old_approx_kl approx_kl clipfrac",
         "time": "env policy update",
-        "eval": "episodic_return",
+        "eval": "episodic_return sampled_return",
     }
     names = {f"{group}/{name}" for group in tags for name in tags[group].split()}
     assert set(events("run").Tags()["scalars"]) == names | {"losses/explained_variance"}
@@ -142,9 +154,9 @@ def test_atari_learns_from_lives_and_logs_whole_games(ppo, rollouts):
     (length,) = curve("run", "charts/episodic_length")
     (score,) = curve("run", "charts/episodic_return")
     lives = rollout.terminated[:, 0].nonzero()[:, 0] + 1
-    games = len(lives) // 3
-    assert games * (length + 3) - 1 == lives[3 * games - 1]  # a reset after each of three lives
-    assert games * score >= 5 * rollout.reward[: lives[3 * games - 1]].sum() > 0  # 5 to 30 a hit
+    start, stop = [-1, *lives[2::3].tolist()][-2:]  # of the last whole game
+    assert length + 3 == stop - start  # a reset after each of three lives
+    assert score >= 5 * rollout.reward[start + 1 : stop].sum() > 0  # 5 to 30 a hit
 
 
 def test_an_atari_game_that_ends_during_a_reset_is_scored_by_itself(ppo, small):
@@ -166,7 +178,8 @@ def test_an_atari_game_that_ends_during_a_reset_is_scored_by_itself(ppo, small):
     args = small(ppo, num_envs=1, num_steps=32, total_timesteps=6000, learning_rate=0)
     ppo.train(dataclasses.replace(args, update_epochs=1), make_envs)
     games = sum(after > before for before, after in itertools.pairwise(lives))
-    assert len(curve(args.run_dir, "charts/episodic_return")) in (games, games + 1)
+    scored = itertools.groupby(curve(args.run_dir, "charts/episodic_length"))
+    assert len(list(scored)) in (games, games + 1)
     assert games > sum(ends)  # so some ended unannounced
 
 

@@ -10,7 +10,7 @@ from helpers import ROOT, SMALL, checkpoint, python
 
 WITHOUT_LINUX = """
 import builtins, ctypes, io, os, signal, sys, envpool, psutil, torch._dynamo, {script} as ppo
-for module, prefix in [(os, "sched_"), (signal, "SIGHUP"), (signal, "pthread_")]:
+for module, prefix in [(os, "sched_"), (signal, ("SIGHUP", "SIGUSR")), (signal, "pthread_")]:
     for name in [name for name in dir(module) if name.startswith(prefix)]:
         delattr(module, name)
 del psutil.Process.cpu_affinity
@@ -60,7 +60,8 @@ def test_torch_takes_no_more_threads_than_there_are_cores(ppo, small, monkeypatc
     monkeypatch.setattr(ppo, "cores", lambda: 1)
     torch.set_num_threads(8)
     threads = set()
-    ppo.train(small(ppo), on_iteration=lambda numbers: threads.add(torch.get_num_threads()))
+    args = small(ppo, hidden_sizes=(2048, 1024), optimizer="adam", total_timesteps=1)
+    ppo.train(args, on_iteration=lambda numbers: threads.add(torch.get_num_threads()))
     assert threads == {1} and torch.get_num_threads() == 8
 
 

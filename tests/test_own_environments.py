@@ -72,9 +72,11 @@ def test_a_prebuilt_environment_must_be_a_vector(ppo, small):
     refused(ppo, small(ppo), "VectorEnv", gym.make("CartPole-v1"))
 
 
-def test_a_prebuilt_pool_must_start_new_games_when_it_is_reset(ppo, small):
-    pool = ppo.build_envs(ppo.Args(env_id="Pong-v5"), 1, 0)
-    refused(ppo, small(ppo, num_envs=None), "would not start new games", pool)
+def test_a_prebuilt_atari_pool_is_scored_on_new_games(ppo, small):
+    options = {"max_episode_steps": 30, "img_height": 8, "img_width": 8}
+    pool = ppo.build_envs(ppo.Args(env_id="Breakout-v5", env_kwargs=options), 1, 0)
+    args = small(ppo, num_envs=None, total_timesteps=16, eval_episodes=2)
+    assert ppo.train(args, pool)["eval_length_mean"] >= 29  # not the 14 that were left
 
 
 class Simulator:

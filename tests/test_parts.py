@@ -13,7 +13,8 @@ from helpers import ROOT, both, python
 def test_ppo_ends_by_line_300(ppo):
     first = Path(ppo.__file__).read_text().split("\n# ==== Part 2.")[0]
     assert len(first.splitlines()) <= 300
-    names = ["ppo", "collect", "estimate_advantages", "update", "loss", "objective"]
+    names = ["ppo", "collect", "estimate_advantages", "update", "actor_loss", "critic_loss"]
+    names.append("objective")
     assert all(f"\ndef {name}(" in first for name in names)
 
 

@@ -41,6 +41,30 @@ def test_stopping_at_a_score(cook):
     assert checkpoint("runs/solved/best")["best_return"] >= 475
 
 
+def test_numbered_checkpoints_and_a_curve(cook):
+    early = cook("Numbered checkpoints")["early"]
+    assert sorted(x.name for x in Path("runs/numbered").glob("step*")) == [
+        "step_16384.pt",
+        "step_32768.pt",
+    ]
+    shown = curve("runs/numbered", "mine/pushes_right")
+    then = early.distribution([0, 0, 0.1, 0])["probabilities"][1]
+    assert len(shown) == 5 and shown[1] == pytest.approx(then, abs=0.01) and shown[-1] > 0.55
+
+
+def test_a_curriculum_opens_the_lock_that_chance_does_not(cook):
+    names = cook("A curriculum")
+    assert names["run"].summary["eval_return_mean"] == 1 and names["length"] == 10
+    assert curve(names["run"].args.run_dir, "eval/episodic_return")[0] == 0  # on the longest lock
+    assert ppo_discrete.train(names["args"], names["locks"](10))["eval_return_mean"] == 0
+
+
+def test_demonstrations_beat_a_start_from_nothing(cook):
+    names = cook("Start from demonstrations")
+    assert names["run"].summary["eval_return_mean"] > -140
+    assert ppo_discrete.train(names["args"])["eval_return_mean"] < -190
+
+
 def test_a_sweep_prunes(cook, monkeypatch):
     def seeded_study(**options):
         study = create_study(**options)
@@ -88,16 +112,18 @@ def test_a_new_head_trains_compiled_from_a_run_that_lacks_it(small):
     copy.train(small(copy, run_dir="still", learning_rate=0, **rest))
     copy.train(small(copy, run_dir="moved", compile=True, **rest))
     plain, still, moved = (checkpoint(name)["agent"] for name in ["plain", "still", "moved"])
-    assert_same(still["networks.actor.0.weight"], plain["networks.actor.0.weight"])
-    assert (moved["networks.aux_head.weight"] - still["networks.aux_head.weight"]).std() > 0.005
+    assert_same(still["networks.actor.layers.0.weight"], plain["networks.actor.layers.0.weight"])
+    assert (
+        moved["networks.actor.aux_head.weight"] - still["networks.actor.aux_head.weight"]
+    ).std() > 0.005
     assert curve("moved", "losses/aux_loss")[-1] < curve("still", "losses/aux_loss")[-1] / 3
-    assert copy.load_agent("moved").networks.aux_head.out_features == 3
+    assert copy.load_agent("moved").networks.actor.aux_head.out_features == 3
 
 
 def test_an_optimiser_of_torchs_trains_compiled_and_resumes(ppo):
     edits = (
         (inspect.getsource(ppo.Optimizer), recipe("Any optimiser")),
-        ("=True, dyn", "=False, dyn"),
+        ("FULLGRAPH = True", "FULLGRAPH = False"),
     )
     copy = edited(ppo, *edits)
     copy.train(
@@ -115,22 +141,29 @@ def test_plain_gymnasium(cook):
 
 @both
 def test_exports_give_the_same_actions(cook, ppo):
-    names = cook("Export", ppo)
+    names = cook("Export with", ppo)
+    assert sorted(x.name for x in Path().glob("policy*")) == ["policy.onnx", "policy.pt2"]
     expected = names["agent"](names["obs"])
     assert len(expected.unique()) > 1
     torch.testing.assert_close(names["exported"], expected)
     np.testing.assert_allclose(names["from_onnx"], expected, atol=1e-5)
 
 
+def test_a_dict_observation_exports_to_one_file(cook):
+    names = cook("Export for a Dict")
+    assert names["from_onnx"].tolist() == names["agent"](names["three"]).tolist()
+    assert [x.name for x in Path().glob("policy*")] == ["policy.onnx"]
+
+
 def test_another_network(cook):
-    norm = cook("Change the network")["agent"].networks.actor[1]
+    norm = cook("Change the network")["agent"].networks.actor.layers[1]
     assert isinstance(norm, torch.nn.LayerNorm) and (norm.weight != 1).any()
 
 
 def test_an_encoder_for_a_dicts_image(cook):
     agent = cook("A convolution")["agent"]
     assert agent.task.fields[:2] == [(["direction"], [0, 4]), (["image"], [])]
-    assert agent.networks.actor.conv[0].weight.shape == (8, 3, 3, 3)
+    assert agent.networks.actor.layers.conv[0].weight.shape == (8, 3, 3, 3)
 
 
 def test_mixed_actions_are_learnt_and_their_refusal_names_the_recipe(cook, small):

@@ -70,10 +70,10 @@ PONG, CAR = {"env_id": "Pong-v5"}, {"env_id": "CarRacing-v3"}
 DEFAULTS = [
     (D, UNSET, dict(num_envs=1024, num_steps=8, num_minibatches=8, update_epochs=4, gamma=0.995)),
     (C, UNSET, dict(num_envs=1024, num_steps=16, num_minibatches=16, update_epochs=6, gamma=0.995)),
-    (D, {}, dict(ent_coef=0.01, level_values=False, learning_rate=3e-3, adaptive_kl=0.02)),
-    (C, {}, dict(ent_coef=0.06, level_values=True, learning_rate=1e-3, adaptive_kl=0.03)),
+    (D, {}, dict(ent_coef=0.01, learning_rate=3e-3, adaptive_kl=0.02)),
+    (C, {}, dict(ent_coef=0.06, learning_rate=1e-3, adaptive_kl=0.03)),
     (D, PONG, dict(gamma=0.99, update_epochs=2, adaptive_kl=0.02, hidden_sizes=[])),
-    (C, CAR, dict(gamma=0.99, update_epochs=3, level_values=False, fence_coef=0, ent_coef=0.005)),
+    (C, CAR, dict(gamma=0.99, update_epochs=3, fence_coef=0, ent_coef=0.005)),
     (D, PONG | {"optimizer": "adam"}, dict(update_epochs=4, adaptive_kl=0, learning_rate=5e-4)),
     (C, CAR | {"optimizer": "muon"}, dict(update_epochs=2, adaptive_kl=0.02)),
     (D, PONG, dict(vf_coef=4, gae_lambda=0.8)),
@@ -83,7 +83,7 @@ DEFAULTS = [
     (C, CAR, dict(optimizer="adam", adaptive_kl=0.02)),
     (C, {}, dict(optimizer="muon")),
     (D, PONG | dict(gamma=0.995, update_epochs=4, optimizer="adam", adaptive_kl=0.01), {}),
-    (C, CAR | dict(level_values=True, hidden_sizes=[8]), {}),
+    (C, CAR | dict(hidden_sizes=[8]), {}),
     (D, {"learning_rate": 1e-3}, dict(adaptive_kl=0)),
     (D, {"env_id": "Taxi-v3"}, dict(ent_coef=0.03)),
     (D, {"env_id": "Taxi-v3", "ent_coef": 0.01}, {}),
@@ -164,11 +164,11 @@ def test_few_environments_on_a_small_budget_get_smaller_batches_which_a_longer_r
 
 
 @both
-def test_help_has_every_flag_in_groups_with_the_true_defaults(ppo, used, capsys):
+def test_help_has_every_flag_with_the_true_defaults(ppo, used, capsys):
     with pytest.raises(SystemExit):
         ppo.parse(["--help"])
     shown = " ".join(re.sub("[│╭╮╰╯─]", " ", capsys.readouterr().out).split())
-    assert len(re.findall(r"\w+ options", shown)) >= 5 and "named" not in shown
+    assert "named" not in shown and "(default: None)" not in shown
     flags = {x.name: "--" + x.name.replace("_", "-") for x in dataclasses.fields(ppo.Args)}
     assert all(flag in shown for flag in flags.values())
     values = used(ppo, **UNSET)
@@ -180,9 +180,9 @@ def test_help_has_every_flag_in_groups_with_the_true_defaults(ppo, used, capsys)
 
 def test_a_replaced_copy_of_args_leaves_the_saved_settings(ppo, small):
     ppo.train(small(ppo, gamma=0.5, norm_adv=False, clip_coef=0.1, run_dir="run"))
-    args = dataclasses.replace(ppo.Args(norm_adv=True), resume="run", total_timesteps=640)
+    args = dataclasses.replace(ppo.Args(), resume="run", total_timesteps=640)
     used = ppo.train(args)["args"]
-    assert (used["gamma"], used["clip_coef"], used["norm_adv"]) == (0.5, 0.1, True)
+    assert (used["gamma"], used["clip_coef"], used["norm_adv"]) == (0.5, 0.1, False)
 
 
 def test_a_home_folder_and_a_checkpoints_own_path_are_understood(ppo, small, monkeypatch):

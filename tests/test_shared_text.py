@@ -19,16 +19,16 @@ def test_the_scripts_are_the_same_outside_their_blocks():
     (first, own), (second, _) = pieces(ROOT)
     assert first == second, "carry your change across: python tests/carry.py SCRIPT"
     assert len(own) <= 5
-    assert all(block.count("# <<<") <= 1 and len(block.splitlines()) < 80 for block in own)
-    assert not any("def loss" in block for block in own)
+    assert all(block.count("# <<<") <= 1 and len(block.splitlines()) < 100 for block in own)
+    assert not any("_loss(" in block for block in own)
 
 
 def test_one_command_carries_a_change_and_loses_nothing():
     for name in carry.TWINS:
         shutil.copy(ROOT / name, ".")
     source, target = map(Path, carry.TWINS)
-    old, new = "total = policy_loss +", "total = 2 * policy_loss +"
-    source.write_text(source.read_text().replace(old, new).replace("nn.Tanh", "nn.ReLU"))
+    old, new = "total = policy_loss -", "total = 2 * policy_loss -"
+    source.write_text(source.read_text().replace(old, new).replace("= Tanh", "= nn.ReLU"))
     assert pieces(".")[0][0] != pieces(".")[1][0]
     python(carry.__file__, source)
     original = (ROOT / target).read_text()
@@ -42,7 +42,8 @@ def test_one_command_carries_a_change_and_loses_nothing():
 
 def test_the_public_surface():
     assert ppo_discrete.__all__ == ppo_continuous.__all__
-    assert ppo_discrete.__all__ == ["Args", "RunError", "load_agent", "train"]
+    names = "Args RunError build_envs load_agent parse recall train training"
+    assert ppo_discrete.__all__ == names.split()
 
 
 def test_importing_has_no_side_effects():

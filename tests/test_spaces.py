@@ -28,6 +28,10 @@ OBSERVATIONS = {
     "stacked colour": (pixels(2, 36, 40, 3), 8640, True),
     "stacked colour, channels first": (pixels(2, 3, 36, 40), 8640, True),
     "empty part": (spaces.Dict(a=spaces.Box(0, 1, (0,)), b=spaces.Box(0, 1, (2,))), 2, False),
+    "scaled frames": (spaces.Box(0, 1, (2, 36, 36)), 2592, True),
+    "depths": (spaces.Dict(a=pixels(36, 36), b=spaces.Box(0, np.inf, (36, 36, 1))), 2592, True),
+    "wide integers": (spaces.Box(0, 5000, (36, 36, 1), np.int16), 1296, True),
+    "a matrix of floats": (spaces.Box(0, 1, (36, 36)), 1296, False),
     "tiny image": (pixels(7, 7, 3), 147, False),
     "image and vector": (spaces.Dict(a=spaces.Discrete(3), b=pixels(37, 37)), 1372, True),
     "two images": (spaces.Tuple([pixels(36, 36), pixels(37, 37, 3)]), 5403, True),
@@ -228,9 +232,9 @@ def test_a_loaded_agent_takes_the_arrays_that_training_takes(ppo, trained):
 def test_hidden_sizes_are_the_layers_after_the_convolutions(ppo, trained):
     envs = samplers(pixels(36, 36), action_space_for(ppo))
     agent = trained(ppo, envs, num_envs=1, total_timesteps=1, hidden_sizes=(24, 12))
-    assert [len(x) for x in agent.parameters() if x.ndim == 2] == [512, 24, 12, 24, 12, 3, 1]
+    assert [len(x) for x in agent.parameters() if x.ndim == 2] == [512, 24, 12, 3, 24, 12, 1]
     agent(np.full((36, 36), 3.0))
-    with pytest.raises(ppo.RunError, match="fractions, but their space is uint8"):
+    with pytest.raises(ppo.RunError, match="fractions, but its space is uint8"):
         agent(np.full((36, 36), 0.5))
 
 
@@ -243,7 +247,7 @@ def test_a_value_has_a_gradient_with_respect_to_the_observation(ppo, trained):
 @pytest.mark.parametrize("count", [1, 3])
 def test_strided_tensors_become_the_same_bytes_as_arrays(ppo, count):
     space = spaces.Dict(camera=pixels(37, 37), speed=spaces.Box(0, 1, ()))
-    task = ppo.describe(space, action_space_for(ppo), None, new=True)
+    task = ppo.describe(space, action_space_for(ppo), None)
     parts = [torch.randint(255, (count, 37, 37)), torch.rand(count, 5)[:, 1]]
     arrays = ppo.flatten(task, [x.numpy() for x in parts], as_bytes=True)
     assert_same(ppo.flatten(task, parts, as_bytes=True), torch.from_numpy(arrays))

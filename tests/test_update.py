@@ -1,12 +1,12 @@
-"""The optimiser, the minibatches, the learning rate and the normalisers."""
+"""The optimiser, the minibatches and the learning rate."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import assert_same, both, checkpoint, curve
+from helpers import assert_same, both, checkpoint, curve, edited
 from rig import Rig, encoder, new_networks
-from toys import toys
 
 
 @pytest.mark.parametrize("bf16", [False, True])
@@ -19,7 +19,7 @@ def test_at_learning_rate_zero_every_ratio_is_one(ppo, small, bf16):
 
 
 @both
-def test_learning_equals_backward_clipping_and_torchs_adam(ppo):
+def test_learning_equals_backward_a_clip_for_each_network_and_torchs_adam(ppo):
     run = Rig(ppo, max_grad_norm=0.05, optimizer="adam").fill()
     theirs = copy.deepcopy(run.networks)
     reference = torch.optim.Adam(theirs.parameters(), 1e-3, eps=1e-5)
@@ -27,8 +27,9 @@ def test_learning_equals_backward_clipping_and_torchs_adam(ppo):
     for rows in torch.randperm(144).view(4, -1):
         batch = ppo.Rollout(*[x[rows[table.valid[rows]]] for x in table])
         reference.zero_grad()
-        ppo.loss(theirs, batch, run.args)[0].mean().backward()
-        assert torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.05) > 0.05
+        run.loss(batch, theirs)[0].mean().backward()
+        for network in (theirs.actor, theirs.critic):
+            assert torch.nn.utils.clip_grad_norm_(network.parameters(), 0.05) > 0.05
         reference.step()
         run.learn(rows)
     torch.testing.assert_close(run.networks.state_dict(), theirs.state_dict())
@@ -37,26 +38,27 @@ def test_learning_equals_backward_clipping_and_torchs_adam(ppo):
 def test_a_frozen_weight_and_one_that_the_loss_does_not_reach_stay(ppo):
     networks = new_networks(ppo)
     networks.idle = torch.nn.Linear(3, 3)
-    networks.actor[0].requires_grad_(False)
+    networks.actor.layers[0].requires_grad_(False)
     before = copy.deepcopy(networks.state_dict())
     Rig(ppo, networks=networks).fill().update()
     same = {name for name, x in networks.named_parameters() if torch.equal(x, before[name])}
-    assert same == {"idle.weight", "idle.bias", "actor.0.weight", "actor.0.bias"}
+    assert same == {"idle.weight", "idle.bias", "actor.layers.0.weight", "actor.layers.0.bias"}
 
 
 def test_an_uneven_batch_uses_each_sample_once_an_epoch(ppo, monkeypatch):
     run = Rig(ppo, {"lengths": (99,)}, num_minibatches=7, update_epochs=1).fill()
     run.rollout.reward.view(-1).copy_(torch.arange(9 * 16))  # names each sample
-    seen, loss = [], ppo.loss
-    monkeypatch.setattr(ppo, "loss", lambda *x: seen.append(x[1].reward[x[1].valid]) or loss(*x))
+    seen, loss = [], ppo.critic_loss
+    note = lambda *x: seen.append(x[2].reward[x[2].valid]) or loss(*x)  # noqa: E731
+    monkeypatch.setattr(ppo, "critic_loss", note)
     run.update()
-    assert sorted(torch.cat(seen).tolist()) == list(range(128)) and run.optimizer.steps == 7
+    assert sorted(torch.cat(seen).tolist()) == list(range(128)) and run.steps == 7
 
 
 @pytest.mark.parametrize(("target_kl", "epochs"), [(1e-9, 1), (1e9, 3)])
 def test_how_many_epochs_an_update_takes(ppo, small, target_kl, epochs):
     ppo.train(small(ppo, update_epochs=3, run_dir="run", target_kl=target_kl))
-    assert checkpoint("run")["optimizer"]["steps"] == 4 * epochs * 2
+    assert checkpoint("run")["optimizer"]["averages.actor.steps"] == 4 * epochs * 2
 
 
 def test_a_chosen_rate_anneals_linearly_or_stays(ppo, small):
@@ -91,39 +93,6 @@ def test_a_clipped_value_gains_nothing_beyond_the_range(ppo):
     assert logged["value_loss"].tolist() == pytest.approx([0.5 * 0.8**2] * len(batch.obs))
 
 
-def test_a_normaliser_holds_the_moments_of_the_valid_rows(ppo):
-    x, valid = 1000 + torch.randn(3, 5000, 2), torch.rand(3, 5000) < 0.7
-    normaliser = ppo.Normaliser(2)
-    normaliser.update(x[:1], valid[:1])
-    normaliser.update(x[1:], valid[1:])
-    torch.testing.assert_close(normaliser.mean, x[valid].mean(0))
-    torch.testing.assert_close(normaliser.std, x[valid].std(0, correction=0))
-
-
-def test_a_feature_that_never_changes_is_normalised_to_zero(ppo, small):
-    ppo.train(small(ppo, run_dir="run"), toys(ppo))
-    assert ppo.load_agent("run").networks.obs_norm(torch.tensor([3.0, 7.0]))[1] == 0
-
-
-@torch.no_grad()
-def test_moving_the_value_normaliser_leaves_the_values_alone(ppo):
-    def values_after(targets):
-        run.rollout.target.copy_(targets)
-        ppo.update_value_normaliser(networks, run.rollout)
-        return networks.value_norm.undo(networks(obs)[1])
-
-    run, obs = Rig(ppo).fill(), torch.randn(50, 2)
-    networks = run.networks
-    networks.critic_head.weight.zero_()  # as it is made
-    first = values_after(torch.randn(9, 16) + 3)
-    torch.testing.assert_close(first, networks.value_norm.mean.expand(50))
-    networks.critic_head.weight.normal_(std=0.1)
-    before = networks.value_norm.undo(networks(obs)[1])
-    after = values_after(30 * torch.randn(9, 16) - 100)
-    assert networks.value_norm.std > 10
-    torch.testing.assert_close(after, before, atol=1e-4, rtol=0)
-
-
 @pytest.mark.parametrize("shared", [False, True])
 def test_only_a_shared_encoder_gets_the_critics_gradient_from_the_first_step(ppo, shared):
     networks = ppo.ActorCritic(2, ppo.Actions([3]), (8,), [encoder(ppo, 36, 36)] * shared)
@@ -148,10 +117,19 @@ def test_a_matrix_is_orthogonalised_alike_in_any_batch_and_nearly_so_in_bfloat16
         assert coarse.dtype == torch.float32 and (coarse - fine).norm() < 0.1 * fine.norm()
 
 
+def holding(weights):
+    """Networks that are no more than these weights, all the actor's."""
+    networks = torch.nn.Module()
+    networks.actor = torch.nn.ParameterList(weights)
+    networks.critic = torch.nn.Module()
+    networks.value_norm = SimpleNamespace(mean=torch.zeros(1))
+    return networks
+
+
 @torch.no_grad()
 def test_muon_moves_each_matrix_as_torchs_does_and_a_convolution_as_its_filters(ppo):
     shapes = [(64, 4), (64, 64), (64, 4), (2, 64), (64, 64), (16, 3, 3, 3), (64, 128)]
-    ours = torch.nn.ParameterList([torch.zeros(shape) for shape in shapes])
+    ours = holding([torch.zeros(shape) for shape in shapes])
     theirs = [torch.zeros(shape).flatten(1) for shape in shapes]
     options = {"weight_decay": 0, "momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"}
     reference = torch.optim.Muon(theirs, 0.01, **options)
@@ -160,22 +138,23 @@ def test_muon_moves_each_matrix_as_torchs_does_and_a_convolution_as_its_filters(
     for _ in range(3):
         for scale, weight in enumerate(theirs):
             weight.grad = torch.randn_like(weight) * 3**scale
-        optimizer.step(torch.cat([weight.grad.flatten() for weight in theirs]))
+        optimizer.step({"actor": torch.cat([weight.grad.flatten() for weight in theirs])})
         reference.step()
-    for mine, other in zip(ours, theirs, strict=True):
+    for mine, other in zip(ours.actor, theirs, strict=True):
         assert (mine.flatten(1) - other).norm() < 0.05 * other.norm()  # torch's is in bfloat16
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("blocks", "rows"), [(True, 128), (False, 300)])
-def test_muon_moves_a_very_large_matrix_as_blocks_of_rows(ppo, blocks, rows):
+@pytest.mark.parametrize(("split_above", "rows"), [(2**20, 128), (float("inf"), 300)])
+def test_muon_moves_a_very_large_matrix_as_blocks_of_rows(ppo, split_above, rows):
     gradient = torch.randn(300, 3500)
-    optimizer = ppo.Optimizer(torch.nn.ParameterList([torch.zeros_like(gradient)]), muon=True)
-    optimizer.blocks = blocks
+    optimizer = ppo.Optimizer(holding([torch.zeros_like(gradient)]), muon=True)
+    optimizer.split_above = split_above
     optimizer.learning_rate.fill_(1)
-    optimizer.step(gradient.flatten())
+    optimizer.step({"actor": gradient.flatten()})
     right = torch.cat([ppo.orthogonalise([x])[0] for x in gradient.split(rows)])
-    torch.testing.assert_close(optimizer.weights[0], -0.2 * 3500**0.5 * right, atol=1e-3, rtol=0)
+    (weight,) = optimizer.weights["actor"]
+    torch.testing.assert_close(weight, -0.2 * 3500**0.5 * right, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("compiling", [False, True])
@@ -203,59 +182,26 @@ def test_the_same_seed_gives_the_same_weights_with_or_without_evaluation(ppo, sm
         ppo.train(small(ppo, run_dir=name, **changes))
     a, b, c = (checkpoint(name)["agent"] for name in "abc")
     assert_same(a, b)
-    assert not torch.equal(a["networks.actor_head.weight"], c["networks.actor_head.weight"])
+    assert not torch.equal(a["networks.actor.head.weight"], c["networks.actor.head.weight"])
 
 
-@pytest.mark.parametrize(
-    ("toy", "given", "pauses"),
-    [
-        ({}, {}, True),
-        ({}, {"learning_rate": 1e-3}, False),
-        ({"lengths": (1000,)}, {}, False),
-        ({"reward": lambda toy, _: 0.0}, {}, False),
-        ({"reward": lambda toy, _: -1.0}, {}, False),
-        ({"reward": lambda toy, _: 1 + toy.t % 2 / 100}, {}, False),
-    ],
-    ids=["flawless", "a given rate", "never lost", "no reward", "a penalty", "rewards differ"],
-)
-def test_nothing_moves_the_policy_while_it_plays_flawlessly(ppo, small, toy, given, pauses):
-    """Episodes are lost in the first and the fifth batch, and between them none ends."""
-
-    def run(batches):
-        args = small(ppo, total_timesteps=128 * batches, anneal_lr=False, **given)
-        saved = checkpoint(ppo.train(args, make_envs)["args"]["run_dir"])["agent"]
-        return [x for name, x in saved.items() if "actor" in name or "obs_norm" in name]
-
-    def lengthen(toy, actions):
-        toy.lengths = toy.lengths + 24 * ((toy.t == 0) & (toy.lengths == 4))
-        return reward(toy, actions)
-
-    reward = toy.get("reward", lambda toy, _: 1.0)
-    make_envs = toys(ppo, terminates=True, lengths=toy.get("lengths", (4,)), reward=lengthen)
-    first, third, fifth = run(1), run(3), run(5)
-    assert all(map(torch.equal, first, third)) == pauses
-    assert not any(map(torch.equal, third, fifth))
+def test_the_compiled_form_of_tanh_has_its_value_and_its_slope(ppo, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_dynamo_compiling", lambda: True)
+    x = torch.linspace(-20, 20, 4001, requires_grad=True)
+    outputs = [ppo.Tanh()(x), x.tanh()]
+    assert 0 < (outputs[0] - outputs[1]).abs().max() < 1e-5
+    slopes = [torch.autograd.grad(y.sum(), x) for y in outputs]
+    torch.testing.assert_close(*slopes, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("first_length", "pauses"), [(4, True), (1000, False)])
-@pytest.mark.parametrize("start", ["resume", "init_from"])
-def test_a_saved_agent_remembers_whether_it_has_lost(ppo, small, start, first_length, pauses):
-    def lasting(steps):
-        return toys(ppo, terminates=True, lengths=(steps,), reward=lambda toy, _: 1.0)
-
-    ppo.train(small(ppo, total_timesteps=128, run_dir="first"), lasting(first_length))
-    ppo.train(small(ppo, run_dir="second", **{start: "first"}), lasting(1000))
-    heads = [checkpoint(x)["agent"]["networks.actor_head.weight"] for x in ["first", "second"]]
-    assert torch.equal(*heads) == pauses
-
-
-def test_a_task_that_ever_paid_a_bonus_learns_from_the_batches_without_one(ppo, small):
-    """Its episodes run in step, so early actions never share a batch with the bonus they earn."""
-
-    def head(batches):
-        args = small(ppo, total_timesteps=128 * batches, anneal_lr=False)
-        ppo.train(args, make_envs)
-        return checkpoint(args.run_dir)["agent"]["networks.actor_head.weight"]
-
-    make_envs = toys(ppo, terminates=True, lengths=(30,), reward=lambda toy, _: 1.0 + (toy.t > 26))
-    assert not torch.equal(head(4), head(6))
+def test_training_does_not_depend_on_what_is_logged(ppo, small):
+    line = '    logged["clipfrac"] = ('
+    silent = edited(
+        ppo,
+        (line, "    logged = {}\n    _ = ("),
+        ('{"value_loss": value_loss}', "{}"),
+        ('"losses/approx_kl": kl', '"kl": kl'),
+    )
+    for script, name in [(ppo, "usual"), (silent, "silent")]:
+        script.train(small(script, run_dir=name, target_kl=1e-3))
+    assert_same(checkpoint("silent")["agent"], checkpoint("usual")["agent"])

@@ -1,0 +1,115 @@
+"""A run that its caller steps through, and what an agent tells of its policy."""
+
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, checkpoint, curve, refused
+from toys import samplers, toys
+
+import ppo_continuous
+
+
+def test_train_is_the_plain_loop(ppo, small):
+    summary = ppo.train(small(ppo, eval_episodes=2, run_dir="train"))
+    with ppo.training(small(ppo, eval_episodes=2, run_dir="loop")) as run:
+        assert [numbers["global_step"] for numbers in run] == [128, 256, 384, 512]
+    assert_same(checkpoint("loop")["agent"], checkpoint("train")["agent"])
+    assert run.summary["eval_return_mean"] == summary["eval_return_mean"]
+
+
+def test_a_break_saves_what_the_caller_changed_and_evaluates(ppo, small):
+    with ppo.training(small(ppo, eval_episodes=2, run_dir="run"), toys(ppo)) as run:
+        for _ in run:
+            break
+        for _ in run:  # a second loop goes on from the first
+            run.agent.networks.actor.head.bias.data.fill_(3)
+            break
+    assert (run.summary["global_step"], run.summary["eval_return_mean"]) == (256, 5)
+    assert (ppo.load_agent("run").networks.actor.head.bias == 3).all()
+
+
+def test_an_error_saves_the_last_iteration_and_restores_the_signals(ppo, small):
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(KeyError), ppo.training(small(ppo, run_dir="run")) as run:
+        for numbers in run:
+            assert signal.getsignal(signal.SIGTERM) != before
+            {128: "fine", 256: "fine"}[numbers["global_step"]]
+    assert checkpoint("run")["global_step"] == 384 and signal.getsignal(signal.SIGTERM) == before
+
+
+@pytest.mark.parametrize(("name", "file"), [("a.5", "a.5.pt"), ("../best", "..-best.pt")])
+def test_a_named_checkpoint_stays_in_the_folder_and_resumes_elsewhere(ppo, small, name, file):
+    with ppo.training(small(ppo, run_dir="run")) as run:
+        next(iter(run))
+        path = run.save(name)
+        run.log("mine", torch.tensor(2))
+    assert path == Path("run", file) and curve("run", "mine") == [2]
+    before = path.read_bytes()
+    assert ppo.train(ppo.Args(resume=path))["global_step"] == 512 and path.read_bytes() == before
+
+
+@pytest.mark.parametrize("prebuilt", [False, True])
+def test_evaluation_has_environments_of_its_own_which_choose_the_best(ppo, small, prebuilt):
+    training = toys(ppo)(16, 0) if prebuilt else toys(ppo)
+    args = small(ppo, eval_episodes=2, eval_every=256, run_dir="run")
+    assert ppo.train(args, training, eval_envs=toys(ppo, lengths=(9,)))["eval_return_mean"] == 9
+    assert curve("run", "eval/episodic_return") == [9, 9]
+    assert checkpoint("run/best")["best_return"] == 9
+
+
+def test_from_images_the_best_may_be_the_policy_that_samples_better(ppo, small, monkeypatch):
+    """Each evaluation plays the most likely actions, then sampled ones."""
+    scores = iter([10, 50, 20, 30])
+    monkeypatch.setattr(ppo, "play_episodes", lambda *_: np.array([[next(scores)], [1], [0], [0]]))
+    envs = samplers(gym.spaces.Box(0, 255, (36, 36), np.uint8), gym.spaces.Discrete(2))
+    sizes = {"num_envs": 1, "total_timesteps": 16, "eval_every": 8, "eval_episodes": 1}
+    ppo.train(small(ppo, run_dir="run", **sizes), envs)
+    assert curve("run", "eval/sampled_return") == [50, 30]
+    assert checkpoint("run/best")["global_step"] == 8
+
+
+def test_settings_of_ones_own_are_parsed_saved_and_recalled(ppo):
+    @dataclass(kw_only=True)
+    class Mine(ppo.Args):
+        level: int = 1
+        clip_coef: float = 0.3
+
+    flags = "--no-compile --num-envs 4 --total-timesteps 1 --eval-episodes 0 --run-dir run"
+    assert ppo.train(ppo.parse([*flags.split(), "--level", "7"], Mine))["args"]["clip_coef"] == 0.3
+    for more, level in [([], 7), (["--level", "1"], 1)]:
+        assert ppo.recall(ppo.parse(["--resume", "run", *more], Mine))[0].level == level
+    assert ppo.load_agent("run").task.obs_size == 4
+    refused(ppo, ppo.Args(resume="run"), "also has level")
+
+
+@pytest.mark.parametrize("joint", [False, True])
+def test_probabilities_and_the_log_probability_of_given_actions(ppo, trained, joint):
+    parts = {"x": gym.spaces.Box(0, 1, (2,))}
+    parts |= {"action_mask": gym.spaces.MultiBinary((2, 3))} if joint else {}
+    actions = gym.spaces.MultiDiscrete([2, 3], start=[5, -1])
+    agent = trained(ppo, samplers(gym.spaces.Dict(parts), actions))
+    obs = {"x": [0.2, 0.9], "action_mask": np.ones((2, 3))}
+    table = agent.distribution(obs)["probabilities"]
+    table = table.view(2, 3) if joint else table[0, :2, None] * table[1]
+    found = [[agent.log_prob(obs, [a, b]).exp() for b in (-1, 0, 1)] for a in (5, 6)]
+    torch.testing.assert_close(torch.tensor(found), table)
+    assert table.sum() == pytest.approx(1)
+    with pytest.raises(ppo.RunError, match="actions"):
+        agent.log_prob(obs, [0, 0])
+
+
+def test_mean_and_deviation_are_in_the_environments_units(trained):
+    space = gym.spaces.Box(np.float32([0, -1000]), np.float32([100, 1000]))
+    agent = trained(ppo_continuous, toys(ppo_continuous, action_space=space))
+    obs = torch.tensor([[1.0, 7.0], [3.0, 7.0]])
+    found = agent.distribution(obs)
+    torch.testing.assert_close(found["mean"], agent(obs))
+    assert found["std"][0].tolist() == pytest.approx([30, 600], rel=0.1)
+    action = torch.tensor([[20.0, 300.0], [70.0, -5.0]])
+    right = torch.distributions.Normal(found["mean"], found["std"]).log_prob(action).sum(1)
+    torch.testing.assert_close(agent.log_prob(obs, action), right)
