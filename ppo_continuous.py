@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache, cached_property, partial, reduce
 from itertools import islice, pairwise
 from math import ceil, inf, nan, prod
-from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeAlias, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, get_type_hints
 
 import torch
 import torch.distributed as dist
@@ -51,24 +51,24 @@ class Args:
     max_grad_norm: Positive = 1.0  # a network's gradient is shortened to at most this length
     anneal_lr: bool = True  # lower the learning rate linearly to 0
 
-    # <<< Only in this script, down to >>>. Each None gets the default for the task.
-    env_id: Name | None = None  # envpool's name, or module:Name-v0 for Gymnasium. Default: Pendulum
-    num_envs: Count | None = None  # environments that play in parallel. Default: 1024
-    num_steps: Count | None = None  # steps per environment in a batch. Default: 16384 ÷ num_envs
-    update_epochs: Count | None = None  # passes over a batch. Default: 6
-    num_minibatches: Count | None = None  # gradient steps per pass. Default: one per 1024 samples
-    hidden_sizes: Counts | None = None  # widths of the networks' hidden layers. Default: 128 64
-    gamma: Fraction | None = None  # γ: rewards count for about 1 / (1 − γ) steps. Default: 0.995
-    gae_lambda: Fraction | None = None  # λ: how far ahead an action gets credit. Default: 0.95
-    vf_coef: Weight | None = None  # weight of the critic's loss. Default: 0.5
-    ent_coef: Weight | None = None  # bonus for π's randomness. Default: 0.06 ÷ action size
-    learning_rate: Weight | None = None  # the optimiser's step size at the start. Default: 0.001
+    # <<< Only in this script, down to >>>. An Auto field left at None gets the task's default.
+    env_id: Auto[Name] = None  # envpool's name, or module:Name-v0 for Gymnasium. Default: Pendulum
+    num_envs: Auto[Count] = None  # environments that play in parallel. Default: 1024
+    num_steps: Auto[Count] = None  # steps per environment in a batch. Default: 16384 ÷ num_envs
+    update_epochs: Auto[Count] = None  # passes over a batch. Default: 6
+    num_minibatches: Auto[Count] = None  # gradient steps per pass. Default: one per 1024 samples
+    hidden_sizes: Auto[Counts] = None  # widths of the networks' hidden layers. Default: 128 64
+    gamma: Auto[Fraction] = None  # γ: rewards count for about 1 / (1 − γ) steps. Default: 0.995
+    gae_lambda: Auto[Fraction] = None  # λ: how far ahead an action gets credit. Default: 0.95
+    vf_coef: Auto[Weight] = None  # weight of the critic's loss. Default: 0.5
+    ent_coef: Auto[Weight] = None  # bonus for π's randomness. Default: 0.06 ÷ action size
+    learning_rate: Auto[Weight] = None  # the optimiser's step size at the start. Default: 0.001
 
     # A first reading can skip from here to `ppo`.
 
-    adaptive_kl: Weight | None = None  # adapt the learning rate to this KL; 0 is off. Default: 0.03
-    fence_coef: Weight | None = None  # weight of a penalty on π straying out of range. Default: 1
-    optimizer: Literal["adam", "muon"] | None = None  # turns a gradient into a step. Default: muon
+    adaptive_kl: Auto[Weight] = None  # adapt the learning rate to this KL; 0 is off. Default: 0.03
+    fence_coef: Auto[Weight] = None  # weight of a penalty on π straying out of range. Default: 1
+    optimizer: Auto[Literal["adam", "muon"]] = None  # turns a gradient into a step. Default: muon
     # >>>
     algorithm: Literal["actor_critic", "importance_sampling", "ppo"] = "ppo"  # what π maximises
     target_kl: Positive | None = None  # end an update once an epoch's KL exceeds this. None: never
@@ -82,8 +82,8 @@ class Args:
 
     seed: Natural = 1  # seeds the weights, the actions and the environments
     env_kwargs: Pairs = field(default_factory=dict)  # for the environment's constructor
-    exp_name: str | None = None  # part of the default folder's name. Default: the script's name
-    run_dir: str | None = None  # the run's folder. Default: a new one under runs/
+    exp_name: Auto[str] = None  # part of the default folder's name. Default: the script's name
+    run_dir: Auto[str] = None  # the run's folder. Default: a new one under runs/
     eval_episodes: Natural = 100  # episodes in the closing evaluation; 0 turns all evaluation off
     eval_every: Positive | None = None  # steps between short evaluations. None: a fifth of the run
     log_info: tuple[Name, ...] = ()  # entries of `info` to log at the end of each episode
@@ -107,7 +107,7 @@ def ppo(
     # The rollout holds one batch of play. It is allocated once, on the networks' device.
     rollout, groups = allocate(networks, pools, args.num_steps)  # a group wraps a pool
     args = TensorSettings(args, rollout.obs.device)  # a coefficient can change without recompiling
-    schedule = Schedule(args, optimizer, step, rate_factor)  # of the learning rate
+    schedule = Schedule(args, optimizer, step, rate_factor)  # sets the learning rate
     while step < args.total_timesteps:
         collect(networks, groups, rollout, fast)  # 1. play π, which from here on is π_old
         fast(estimate_advantages)(rollout, args)  # 2. judge each action
@@ -680,13 +680,13 @@ class Optimizer(nn.Module):
             changes += change.split(sizes)
             momenta += momentum.split(sizes)
         for batch in muon_batches(weights) if self.muon else []:
-            pieces = [self.split(momenta[i].view(len(weights[i]), -1)) for i in batch]
+            matrices = [self.split(momenta[i].view(len(weights[i]), -1)) for i in batch]
             # A few directions dominate a matrix's gradient. Muon steps equally far in all.
-            even = orthogonalise([x for matrix in pieces for x in matrix], self.bf16)
+            even = orthogonalise([x for blocks in matrices for x in blocks], self.bf16)
             # This factor gives the step the usual size of Adam's (arXiv:2502.16982).
             scaled = iter([0.2 * max(x.shape) ** 0.5 * x for x in even])
-            for i, matrix in zip(batch, pieces, strict=True):
-                changes[i] = torch.cat([next(scaled) for _ in matrix])
+            for i, blocks in zip(batch, matrices, strict=True):
+                changes[i] = torch.cat([next(scaled) for _ in blocks])
         each = zip(weights, rates, changes, strict=True)
         torch._foreach_sub_(weights, [rate * x.reshape_as(weight) for weight, rate, x in each])
 
@@ -731,7 +731,7 @@ def muon_batches(weights: list[Tensor]) -> list[list[int]]:
     grain = 256 if weights[0].is_cuda else 8
     batches: dict[tuple[int, int], list[int]] = {}
     for i, weight in enumerate(weights):
-        if weight.ndim > 1 and 1 < len(weight) < weight.numel():
+        if weight.ndim > 1 and 1 < len(weight) < weight.numel():  # several rows and columns
             short, long = sorted(weight.flatten(1).shape)  # a convolution has a row per filter
             size = ceil(short / grain), ceil(long / grain / 16)
             batches.setdefault(size, []).append(i)
@@ -841,8 +841,10 @@ class Normaliser(nn.Module):
         # which nothing could tell an outlier.
         self.batches.add_(count > 0)
         rate = (2 / self.batches).clamp(0.01, 1) * (count > 0) * pace
-        distance = std.hypot((mean - self.mean) * (1 - rate).sqrt())  # of its rows from the past
-        wider = (known * (1 - rate).sqrt()).hypot(distance * rate.sqrt())  # variances, averaged
+        # The new variance is (1 − rate)·old² + rate·distance², in which distance² is the batch's
+        # own variance, plus what it adds by having another mean. hypot(a, b) is √(a² + b²).
+        distance = std.hypot((mean - self.mean) * (1 - rate).sqrt())
+        wider = (known * (1 - rate).sqrt()).hypot(distance * rate.sqrt())
         # That average would be slow to follow a scale that shrinks, so then a geometric one does.
         # A column that stood still in this batch, as a rare event's does, keeps its scale.
         narrower = (known ** (1 - rate) * distance**rate).where(std > 0, known)
@@ -942,7 +944,8 @@ def store_outcomes(groups: Sequence[Group], rollout: Rollout) -> None:
     rollout.reward[:-1] = reward[1:]
     rollout.terminated[:-1] = terminated[1:]
     rollout.sign[:-1] = 1 - 2 * opponent_is_next[1:]
-    rollout.valid[:-1] = (terminated + truncated)[:-1] == 0 if next_step else True
+    ended = (terminated + truncated > 0) & next_step
+    rollout.valid[:-1] = ~ended[:-1]  # unless the step that led to the row ended an episode
 
 
 def tensor_of(x: Array) -> Tensor:
@@ -1064,14 +1067,15 @@ def training(args: Args, make_envs: MakeEnvs = None, eval_envs: MakeEnvs = None)
         report.status("building environments" + (", then compiling" if args.compile else ""))
         seed = cleanup.enter_context(seeded(args.seed, TRAINING, rank(), step))
         environments = cleanup.enter_context(ExitStack())
-        pools = start_pools(args, make_envs, networks, agent.task, seed, environments)
+        with shared_errors():
+            pools = start_pools(args, make_envs, networks, agent.task, seed, environments)
         fast = accelerator(args, networks, cleanup)
         loop = ppo(args, networks, optimizer, pools, fast, step, start["gain"])
 
         run = Run(args, agent, optimizer, pools, loop, folder, report)
         run.spare_envs = bool(eval_envs) or not isinstance(make_envs, VectorEnv)
         catch_signals(run.on_signal, cleanup)
-        scores = {}
+        scores: Info | None = {}
         try:
             try:
                 yield run
@@ -1084,10 +1088,10 @@ def training(args: Args, make_envs: MakeEnvs = None, eval_envs: MakeEnvs = None)
             run.signal = run.signal or signal.SIGINT
             folder.save()  # in case the signal came during a save
         run.summarise(scores)
+        if args.capture_video and leads() and scores is not None and not run.signal:
+            write_atomically(folder.path / "video.gif", film(folder.latest, args, folder.eval_envs))
     if run.signal:  # the work is saved, so the signal may now take its usual course
         signal.raise_signal(run.signal)
-    elif args.capture_video and leads():
-        write_atomically(folder.path / "video.gif", film(folder.latest, args, folder.eval_envs))
 
 
 @dataclass
@@ -1107,6 +1111,7 @@ class Run:
     spare_envs = True  # whether there are environments to evaluate in while training
     signal = 0  # the signal that asked the run to stop, or 0
     stopped = False
+    sound = False  # whether the agent is that of a whole iteration, with no error since
 
     def __post_init__(self) -> None:
         self.envs = [pool.env for pool in self.pools]
@@ -1133,6 +1138,7 @@ class Run:
         args = self.args
         folder = self.folder
         began = perf_counter()
+        self.sound = False
         iteration = next(self.loop)
         step = iteration.step
         state = self.snapshot(wait=False)
@@ -1143,11 +1149,12 @@ class Run:
         every = args.eval_every or args.total_timesteps / 5
         due = folder.step // every < step // every and step < args.total_timesteps
         folder.keep(state | {"global_step": step, "gain": iteration.rate_factor})
+        self.sound = True
 
         scalars = measured(scalars, self.pools, args, began)
         self.speeds.append(scalars["charts/SPS"])
         with shared_errors():
-            self.report.iteration(step, scalars, log_ratios[valid][:1024].exp())
+            self.report.iteration(step, scalars, log_ratios[valid].exp())
             if due or perf_counter() - folder.saved_at > CHECKPOINT_SECONDS:
                 folder.save()
             if due and self.spare_envs and not self.signal:
@@ -1165,7 +1172,7 @@ class Run:
 
     def stop(self) -> None:
         self.agree_to_stop(True)
-        if self.speeds:  # the caller may have changed the agent since the last iteration
+        if self.sound:  # the caller may have changed it since
             self.folder.keep(self.snapshot())
 
     def on_signal(self, number: int, frame: object) -> None:
@@ -1305,7 +1312,7 @@ def prepare(args: Args, make_envs: MakeEnvs, eval_envs: MakeEnvs) -> tuple[Setti
     for name, value in saved["args"].items() if asked.resume else []:
         if value != settings[name]:
             say(f"{flag_of(name)} changes from {value!r} to {settings[name]!r}")
-    start.pop("best_return", None)
+    start = {key: x for key, x in start.items() if not key.startswith("best_")}
     start |= {"format": FORMAT, "script": SCRIPT, "args": settings, "task": task._asdict()}
     start["own_envs"] = bool(make_envs)
     start["derived"] = [name for name, value in asdict(asked).items() if value is None]
@@ -1341,11 +1348,11 @@ def settle(asked: Args, task: Task, family: str, start: Checkpoint) -> Any:
     """Fill in what was left at None, and round the budget. No value depends on the machine."""
     values = with_defaults(asked, task, family)
     if saved := start.get("args"):  # keep each saved default, unless a changed flag moves it
-        earlier = replace(asked, **saved | dict.fromkeys(start["derived"]))
-        earlier.total_timesteps = asked.total_timesteps  # a longer run keeps its sizes
-        before = with_defaults(earlier, task, family)
+        given_then = saved | dict.fromkeys(start["derived"], None)
+        given_then["total_timesteps"] = asked.total_timesteps  # a longer run keeps its sizes
+        defaults_then = with_defaults(replace(asked, **given_then), task, family)
         for name in start["derived"]:
-            if getattr(asked, name) is None and before.get(name) == values.get(name):
+            if getattr(asked, name) is None and defaults_then.get(name) == values.get(name):
                 values[name] = saved[name]
     batch = values["num_envs"] * values["num_steps"]
     left = max(0, asked.total_timesteps - start["global_step"])
@@ -1398,8 +1405,9 @@ def recall(given: Args) -> tuple[Any, Checkpoint]:
     del kept["run_dir"]  # the folder may have moved
     if args.learning_rate is not None:  # a new rate is not adapted, unless that is asked for too
         kept["adaptive_kl"] = None
-    if args.evaluate and not kept["eval_episodes"]:
-        del kept["eval_episodes"]
+    if args.evaluate:
+        kept["eval_episodes"] = kept["eval_episodes"] or Args.eval_episodes
+        kept["capture_video"] = False
     return replace(args, **kept | chosen(args)), saved
 
 
@@ -1486,6 +1494,8 @@ Weight = Annotated[Real, Field(ge=0)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
 Name = Annotated[str, Field(min_length=1)]
 Pairs = Annotated[Info, WORDS]
+T = TypeVar("T")
+Auto = Annotated[T | None, tyro.conf.arg(help_behavior_hint="")]  # its comment gives the default
 
 
 def check_sizes(args: Settings, task: Task, own_envs: bool) -> None:
@@ -1611,39 +1621,52 @@ class FastEpoch:
 
     def __init__(self, weights: dict[str, list[Tensor]], apart: bool, cleanup: ExitStack) -> None:
         self.weights = weights
-        self.apart = apart
-        self.repeatable: dict[Names, list[Any]] = {}  # the last such call, by its learners
-        self.thread = cleanup.enter_context(
-            ThreadPoolExecutor(1, "actor", torch.set_num_threads, [1])
-        )
+        self.apart = apart  # whether the critic learns on a second thread
+        self.last_calls: dict[Names, list[Any]] = {}  # the generated function and its inputs
+        self.thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
+        cleanup.enter_context(self.thread)
 
     def __call__(self, gradient_step: Function, minibatches: Tensors) -> Log:
         if not self.apart:
-            return self.begin(gradient_step, minibatches, *self.weights)()
-        actor = self.begin(gradient_step, minibatches, "actor")
-        if self.apart and len(self.repeatable) == 2:  # so neither draws noise, or reads the other
-            actor = self.thread.submit(actor).result
-        critic = self.begin(gradient_step, minibatches, "critic")()
-        names, values = actor()
-        return Log(names + critic.names, torch.cat([values, critic.values]))
+            finish = self.begin(gradient_step, minibatches, *self.weights)
+            return finish()
+        finish_actor = self.begin(gradient_step, minibatches, "actor")
+        finish_critic = self.begin(gradient_step, minibatches, "critic")
+        if self.apart:  # `begin` has found no reason against it
+            future = self.thread.submit(finish_critic)
+            finish_critic = future.result
+        actor = finish_actor()
+        critic = finish_critic()
+        return Log(actor.names + critic.names, torch.cat([actor.values, critic.values]))
 
-    def begin(
-        self, gradient_step: Function, minibatches: Tensors, *learners: str
-    ) -> Callable[[], Log]:
+    def begin(self, gradient_step: Function, minibatches: Tensors, *learners: str) -> Function:
         """Take the steps that need checking, and return a function that takes the others."""
+        logs: list[Log] = []
+        repeated: list[Any] = []  # a call like the last one, with None in place of its rows
 
-        def intercept(function: Function, *inputs: Tensor) -> Sequence[Any]:
+        def call_unless_repeated(function: Function, *inputs: Tensor) -> Any:
+            rows = minibatches[len(logs)]
             call = [function, *[None if x is rows else x for x in inputs]]
-            if [*map(id, call)] == [*map(id, self.repeatable.get(learners, []))]:
+            if same_objects(call, self.last_calls.get(learners, [])):
                 repeated.extend(call)
-                return [None]
-            noise = torch.get_rng_state()
+                return [None]  # `finish` takes this step, so nothing reads this result
+            generator = torch.get_rng_state()
             outputs = function(*inputs)
+            drew_noise = not generator.equal(torch.get_rng_state())
             others = {x for name in self.weights.keys() - learners for x in self.weights[name]}
-            self.apart &= others.isdisjoint(inputs) and noise.equal(torch.get_rng_state())
-            if len(outputs) == 1:
-                self.repeatable[learners] = call
+            if drew_noise or others.intersection(inputs):  # two threads would then race
+                self.apart = False
+            if len(outputs) == 1:  # the log. Any more would be for Python code, which must run
+                self.last_calls[learners] = call
             return outputs
+
+        with ExitStack() as restore:
+            restore.callback(CALLER.reset, CALLER.set(call_unless_repeated))
+            for rows in minibatches:
+                log = gradient_step(rows, learners)
+                if repeated:
+                    break
+                logs.append(log)
 
         @torch.no_grad()
         def finish() -> Log:
@@ -1652,16 +1675,11 @@ class FastEpoch:
                 logs.append(Log(log.names, *function(*inputs)))
             return added_up(logs)
 
-        logs: list[Log] = []
-        repeated: list[Any] = []
-        token = CALLER.set(intercept)
-        for rows in minibatches:
-            log = gradient_step(rows, learners)
-            if repeated:
-                break
-            logs.append(log)
-        CALLER.reset(token)
         return finish
+
+
+def same_objects(first: list[Any], second: list[Any]) -> bool:
+    return [*map(id, first)] == [*map(id, second)]
 
 
 class CudaGraph:
@@ -1685,9 +1703,11 @@ class CudaGraph:
             if i in self.copied:
                 self.inputs[i].copy_(x)
             elif x.data_ptr() != self.inputs[i].data_ptr():  # it has moved, so start again
-                self.inputs[i] = x if self.written[i] else x.clone()
-                self.copied |= set() if self.written[i] else {i}
+                self.inputs[i] = x
                 self.calls = 0
+                if not self.written[i]:  # it may move at every call, so give it a place here
+                    self.inputs[i] = x.clone()
+                    self.copied.add(i)
         self.calls += 1
         if self.calls <= 3:  # ordinary calls, as torch advises: kernels compile, libraries start
             versions = [x._version for x in self.inputs]
@@ -1713,14 +1733,21 @@ def set_precision(args: Settings, device: torch.device, cleanup: ExitStack) -> b
         cleanup.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
-    change(torch.backends.cudnn, "deterministic", args.torch_deterministic)
+    backends: Any = torch.backends
+    change(backends.cudnn, "deterministic", args.torch_deterministic)
     if device.type == "cuda":
-        matmul = torch.backends.cuda.matmul
+        matmul = backends.cuda.matmul
         if matmul.fp32_precision != "tf32":
             change(matmul, "fp32_precision", matmul.fp32_precision)
             change(matmul, "allow_tf32", True)  # sets fp32_precision too: the two must agree
         return False
-    return args.bf16 and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    cpu = torch.cpu.get_capabilities()
+    has_bf16 = bool(cpu.get("avx512_bf16"))
+    if has_bf16 and not (args.bf16 or cpu.get("amx_bf16")) and args.optimizer == "adam":
+        # Asking for bf16 sends products to oneDNN, which on AMD's CPUs is twice as fast as MKL.
+        # Without AMX they still run in float32. Muon's many small products would get slower.
+        change(backends.mkldnn.matmul, "fp32_precision", "bf16")
+    return has_bf16 and args.bf16
 
 
 # ---- The machine: cores, memory, seeds and torchrun ----------------------------------------------
@@ -2336,8 +2363,8 @@ class Envs:
             self.resetting = terminated | truncated
         elif self.final_value and truncated.any():
             # The next row is another episode's, so γV(final observation) joins the reward instead.
-            value = self.final_value(self.final_rows(info))
-            value = self.xp.where(truncated, value if self.xp is torch else value.numpy(), 0)
+            value = self.xp.where(truncated, self.final_value(self.final_rows(info)), 0)
+            value *= 1 - 2 * info.get("opponent_is_next", False)
             self.bootstrapped += float(value.sum())
             reward = reward + value
             terminated = terminated | truncated
@@ -2470,7 +2497,8 @@ class Episodes:
         with explained(f"info[{key!r}] cannot be read", "give one number for each environment"):
             x = info.get(key, self.age * nan)
             x = xp.asarray(x, dtype=xp.float64, device=self.over.device).reshape(self.over.shape)
-            x = xp.where(info.get(f"_{key}", x == x), x, nan)  # Gymnasium marks who gave one
+            if f"_{key}" in info:  # Gymnasium marks who gave one
+                x = xp.where(info[f"_{key}"], x, nan)
         final = info.get("final_info", {})  # after a same-step reset, `info` is the next episode's
         return xp.where(self.over, self.entry(final, key), x) if key in final else x
 
@@ -2480,7 +2508,8 @@ class Episodes:
         So an environment counts only once all that started as early have ended an episode too.
         """
         waiting = self.xp.isnan(self.last[1]) & (self.age < EVAL_STEP_LIMIT)  # but not for ever
-        sample = tensor_of(self.last[:, self.age > (self.age * waiting).max()]).cpu()
+        oldest_waiting = self.xp.where(waiting, self.age, 0).max()
+        sample = tensor_of(self.last[:, self.age > oldest_waiting]).cpu()
         if not self.knows_success:
             sample[2] = nan
         return sample
@@ -2939,7 +2968,8 @@ def from_format_2(saved: Checkpoint) -> None:
     images = [{"low": black, "high": black + 255, "pad": False}] if old["image"] else []
     layout = old["fields"], old.get("shapes", []), images, old["obs_size"]
     sizes = [*map(columns_of, *layout[:2])] or [unseen]  # format 1 hid at most one
-    seen = len(old["fields"]) - (unseen > 0) - (unseen > sizes[-1])
+    hidden_parts = 2 if unseen > sizes[-1] else min(unseen, 1)
+    seen = len(old["fields"]) - hidden_parts
     saved["task"] = Task(*layout, (0, seen), (0, unseen), old["actions"])._asdict()
     rename_weights(saved, r"\.encoder\.", ".encoders.0.")
     saved["agent"] = Normaliser(0).state_dict(prefix="networks.obs_norm.") | saved["agent"]
@@ -3147,22 +3177,22 @@ def tune_process() -> None:
 
 def parse(words: Names, kind: type[Args] = Args) -> Any:
     """`Args`, or a dataclass derived from it, from flags. --env-kwargs may be given many times."""
-    named = [""]
+    named = set()
+    name = ""  # of the flag that the present word belongs to
     for_tyro = []
     pairs = []
     for word in map(str.strip, words):
-        if word.startswith("--"):
-            name = word[2:].partition("=")[0].replace("-", "_")
-            named.append(name.removeprefix("no_"))
-        if named[-1] != "env_kwargs" or word == "-h":
+        flag, _, value = word.partition("=")
+        if flag.startswith("--"):
+            name = flag[2:].replace("-", "_")
+            named |= {name, name.removeprefix("no_")}
+        if name != "env_kwargs" or word == "-h":
             for_tyro.append(word)
-        else:
-            pairs += word.split("=", 1)[1:] if word.startswith("--") else [word]
-    # Where the default is None, the field's own comment says what that stands for.
-    hints = tyro.conf.arg(help_behavior_hint=lambda x: "" if x == "None" else f"(default: {x})")
-    values = asdict(tyro.cli(kind, args=for_tyro, config=[hints])) | {
-        "env_kwargs": parse_pairs(pairs)
-    }
+        elif not flag.startswith("--"):
+            pairs.append(word)
+        elif value:  # as in --env-kwargs=KEY VALUE
+            pairs.append(value)
+    values = asdict(tyro.cli(kind, args=for_tyro)) | {"env_kwargs": parse_pairs(pairs)}
     return kind(**{name: x for name, x in values.items() if name in named})
 
 

@@ -5,6 +5,8 @@ import importlib
 import itertools
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -73,17 +75,11 @@ def make_pools(env_id: str, num_envs: int, count: int, threads: int, seed: int =
         ]
 
 
-def ours(work: Work, flags: list[str], processes: int = 1) -> dict[str, Any]:
+def ours(work: Work, flags: list[str], processes: int = 1, scripts: Path = ROOT) -> dict[str, Any]:
     """Run the script as a user does, and read its TensorBoard log."""
-    command: list[object] = [ROOT / f"{script_for(work.env_id)}.py", *flags]
-    command += [f"--{name.replace('_', '-')}={getattr(work, name)}" for name in SIZES]
-    command += [] if work.has_images else ["--hidden-sizes", *work.hidden_sizes]
-    command += ["--eval-episodes=0", "--run-dir=run"]
-    command += [f"--total-timesteps={work.batch * work.iterations}"]
-    command += ["--no-cuda"] if work.device == "cpu" else []
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     started = time.time()
-    python(*(launcher if processes > 1 else []), *command)
+    python(*(launcher if processes > 1 else []), *command(work, flags, scripts), "--run-dir=run")
     log = scalars("run")
     ends = [event.wall_time for event in log["charts/SPS"]]
     phases = {
@@ -92,6 +88,30 @@ def ours(work: Work, flags: list[str], processes: int = 1) -> dict[str, Any]:
     }
     first = {"first_update_seconds": ends[0] - started}
     return first | {"steps_per_second": work.rate(ends), "seconds_per_iteration": phases}
+
+
+def command(work: Work, flags: list[str], scripts: Path) -> list[object]:
+    words: list[object] = [scripts / f"{script_for(work.env_id)}.py", *flags]
+    words += [f"--{name.replace('_', '-')}={getattr(work, name)}" for name in SIZES]
+    words += [] if work.has_images else ["--hidden-sizes", *work.hidden_sizes]
+    words += ["--eval-episodes=0", f"--total-timesteps={work.batch * work.iterations}"]
+    return words + (["--no-cuda"] if work.device == "cpu" else [])
+
+
+def at_once(work: Work, flags: list[str], count: int) -> dict[str, Any]:
+    """The rate of each of several runs that share the machine, while all of them are training."""
+    words = command(dataclasses.replace(work, iterations=2 * work.iterations), flags, ROOT)
+    folders = [f"run{i}" for i in range(count)]
+    with ThreadPoolExecutor(count) as threads:
+        list(threads.map(lambda folder: python(*words, f"--run-dir={folder}"), folders))
+    runs = [[event.wall_time for event in scalars(x)["charts/SPS"]] for x in folders]
+    start = max(ends[work.warm_up - 1] for ends in runs)
+    stop = min(ends[-1] for ends in runs)
+    if stop <= start:
+        raise SystemExit("error: the runs did not overlap: raise --iterations")
+    # How many iterations each run had done at the two times.
+    done = [np.interp([start, stop], ends, range(len(ends))) for ends in runs]
+    return {"steps_per_second": work.batch * float(np.diff(done).mean()) / (stop - start)}
 
 
 def bare_pool(work: Work, pools: int, threads: int) -> list[float]:

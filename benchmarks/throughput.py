@@ -16,7 +16,7 @@ from typing import Any
 
 import tyro
 from common import CORES, call, load, machine, save
-from contenders import Setting, Work, best_setting, ours, peer
+from contenders import Setting, Work, at_once, best_setting, ours, peer
 from matplotlib.figure import Figure
 
 DEFAULT_SIZES = [
@@ -32,7 +32,9 @@ OTHER_SIZES = [
 REJAX_TASKS = ["Acrobot-v1", "CartPole-v1", "Pendulum-v1"]
 LABELS = {
     "defaults": "ours, defaults",
+    "shared": "the same, each of several at once",
     "adam": "ours, Adam in float32",
+    "other": "the first row, by the scripts of --against",
     "torchrun": "the same under torchrun",
     "eager": "the same, --no-compile",
     "jax": "JAX learner",
@@ -58,7 +60,9 @@ class Options:
     iterations: int = 10  # in each run; the first two are left out, and a GPU gets two more
     repeats: int = 3  # runs of each contender
     processes: int = 1  # above 1, also run this trainer under torchrun with that many
-    peers: bool = True  # also run the peers, the bare pool, and our default optimiser and precision
+    at_once: int = 1  # above 1, also run that many copies of our defaults on this one machine
+    against: Path | None = None  # a folder with another version of the scripts, to run beside ours
+    peers: bool = True  # also run the peers and the bare pool
     compile: bool = True  # whether this trainer and rl_games may compile
     out: Path = Path("runs/throughput.json")  # other works in it stay; the plot goes beside it
 
@@ -95,8 +99,14 @@ def compare(listed: Work, options: Options, gpu: bool) -> dict[str, Any]:
     if options.processes > 1:
         entrants["torchrun"] = partial(call, ours, work, flags, options.processes)
     others = rivals(work, options.compile) if options.peers else {}
-    if others and listed not in OTHER_SIZES:
-        entrants["defaults"] = partial(call, ours, work, flags[2:])
+    usual = flags  # the larger workloads are run with Adam only
+    if listed not in OTHER_SIZES:
+        usual = flags[2:]
+        entrants["defaults"] = partial(call, ours, work, usual)
+        if options.at_once > 1:
+            entrants["shared"] = partial(call, at_once, work, usual, options.at_once)
+    if options.against:
+        entrants["other"] = partial(call, ours, work, usual, 1, options.against.resolve())
     if listed in DEFAULT_SIZES:
         entrants["eager"] = partial(call, ours, work, [*flags[:2], "--no-compile"])
     chosen: dict[str, Setting] = {}
@@ -142,7 +152,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     rows = math.ceil(len(tasks) / 3)
     figure = Figure(figsize=(2 + 2.8 * min(3, len(tasks)), 0.4 + 2.2 * rows), layout="constrained")
     names = [who for who in LABELS if any(who in task["contenders"] for task in tasks.values())]
-    names = [who for who in names if who != "pool"]
+    names = [who for who in names if who not in ("pool", "shared", "other")]
     for place, (name, task) in enumerate(tasks.items()):
         axes = figure.add_subplot(rows, min(3, len(tasks)), place + 1)
         for row, who in enumerate(names):
@@ -167,6 +177,8 @@ def plot(results: dict[str, Any], path: Path) -> None:
 def main(options: Options) -> None:
     if options.iterations <= 2 or options.repeats < 1:
         raise SystemExit("error: --iterations must be above 2, and --repeats at least 1")
+    if options.against and not (options.against / "ppo_discrete.py").is_file():
+        raise SystemExit(f"error: {options.against} has no ppo_discrete.py: check --against")
     results: dict[str, Any] = {"tasks": {}} | load(options.out) | {"machine": machine()}
     works = DEFAULT_SIZES + OTHER_SIZES * options.full
     if options.env_id:

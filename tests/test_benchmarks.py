@@ -4,6 +4,7 @@ import importlib.util
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import ROOT, SMALL, python
@@ -54,6 +55,17 @@ def test_throughput_runs_every_contender_that_is_installed():
     assert contenders.keys() == {"adam", "defaults", "pool", *peers}
     assert all(result["steps_per_second"] > 0 for result in contenders.values())
     assert Path("out.png").exists()
+
+
+def test_runs_that_share_a_machine_are_timed_while_all_of_them_train(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    contenders = importlib.import_module("contenders")
+    times = {"run0": [0, 1, 2, 4, 6, 8], "run1": [1, 2, 4, 6, 8, 8.5]}  # slow from 2 to 8
+    log = lambda x: {"charts/SPS": [SimpleNamespace(wall_time=t) for t in times[x]]}  # noqa: E731
+    monkeypatch.setattr(contenders, "python", lambda *_: "")
+    monkeypatch.setattr(contenders, "scalars", log)
+    work = contenders.Work("CartPole-v1", 10, 10, 1, 1, iterations=3)
+    assert contenders.at_once(work, [], 2)["steps_per_second"] == 50
 
 
 def test_start_up():

@@ -14,7 +14,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SMALL, both, checkpoint, curve, events, python, wait_for
+from helpers import ROOT, SMALL, assert_same, both, checkpoint, curve, events, python, wait_for
 from PIL import Image
 from toys import samplers, toys
 

@@ -1,5 +1,6 @@
 """Time limits, terminations and the filler step."""
 
+import numpy as np
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode
@@ -41,6 +42,24 @@ def test_a_time_limit_bootstraps_from_the_last_observation_kept(
     assert values.diff().abs().min() > 1e-3
     torch.testing.assert_close(rollout.target[4], (1 + 0.9 * values[step]).expand(16))
     assert curve("run", "charts/reward_per_step") == pytest.approx([1])  # and no V in it
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_time_limit_before_the_opponents_move_counts_its_value_against_us(
+    ppo, trained, rollouts, mode
+):
+    class Duel(Toy):
+        def step(self, actions):
+            *rest, info = super().step(actions)
+            return *rest, info | {"opponent_is_next": np.ones(self.num_envs, bool)}
+
+    def make_envs(num_envs, seed):
+        return Duel(num_envs, action_space_for(ppo), mode=mode)
+
+    value = trained(ppo, make_envs, run_dir="old").value([5, 7])
+    (rollout,) = rollouts(ppo, make_envs, resume="old", gamma=0.9, total_timesteps=384)
+    assert value.abs() > 0.1
+    torch.testing.assert_close(rollout.target[4], (1 - 0.9 * value).expand(16))
 
 
 def test_what_the_filler_step_pays_changes_nothing(ppo, small):

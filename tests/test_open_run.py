@@ -42,6 +42,14 @@ def test_an_error_saves_the_last_iteration_and_restores_the_signals(ppo, small):
     assert checkpoint("run")["global_step"] == 384 and signal.getsignal(signal.SIGTERM) == before
 
 
+def test_a_caller_that_catches_a_nan_does_not_save_it(ppo, small):
+    envs = toys(ppo, reward=lambda toy, actions: np.nan if len(toy.actions) > 16 else 1.0)
+    with ppo.training(small(ppo, run_dir="run"), envs) as run, pytest.raises(ppo.RunError):
+        list(run)
+    saved = checkpoint("run")
+    assert saved["global_step"] == 256 and all(x.isfinite().all() for x in saved["agent"].values())
+
+
 @pytest.mark.parametrize(("name", "file"), [("a.5", "a.5.pt"), ("../best", "..-best.pt")])
 def test_a_named_checkpoint_stays_in_the_folder_and_resumes_elsewhere(ppo, small, name, file):
     with ppo.training(small(ppo, run_dir="run")) as run:
@@ -77,14 +85,16 @@ def test_settings_of_ones_own_are_parsed_saved_and_recalled(ppo):
     @dataclass(kw_only=True)
     class Mine(ppo.Args):
         level: int = 1
+        no_op_max: int = 0
         clip_coef: float = 0.3
 
     flags = "--no-compile --num-envs 4 --total-timesteps 1 --eval-episodes 0 --run-dir run"
     assert ppo.train(ppo.parse([*flags.split(), "--level", "7"], Mine))["args"]["clip_coef"] == 0.3
+    assert ppo.parse(["--no-op-max", "5"], Mine).no_op_max == 5
     for more, level in [([], 7), (["--level", "1"], 1)]:
         assert ppo.recall(ppo.parse(["--resume", "run", *more], Mine))[0].level == level
     assert ppo.load_agent("run").task.obs_size == 4
-    refused(ppo, ppo.Args(resume="run"), "also has level")
+    refused(ppo, ppo.Args(resume="run"), "also has .*level")
 
 
 @pytest.mark.parametrize("joint", [False, True])

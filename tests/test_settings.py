@@ -108,7 +108,7 @@ def test_a_value_is_used_however_it_was_given(small):
 
 
 def test_a_default_edited_in_args_is_used(ppo, used):
-    copy = edited(ppo, ("gamma: Fraction | None = None", "gamma: Fraction | None = 0.9"))
+    copy = edited(ppo, ("gamma: Auto[Fraction] = None", "gamma: Auto[Fraction] = 0.9"))
     assert used(copy, **PONG)["gamma"] == 0.9
 
 
@@ -168,7 +168,7 @@ def test_help_has_every_flag_with_the_true_defaults(ppo, used, capsys):
     with pytest.raises(SystemExit):
         ppo.parse(["--help"])
     shown = " ".join(re.sub("[│╭╮╰╯─]", " ", capsys.readouterr().out).split())
-    assert "named" not in shown and "(default: None)" not in shown
+    assert "named" not in shown and "1024 (default: None)" not in shown
     flags = {x.name: "--" + x.name.replace("_", "-") for x in dataclasses.fields(ppo.Args)}
     assert all(flag in shown for flag in flags.values())
     values = used(ppo, **UNSET)

@@ -45,7 +45,7 @@ def close(first, second):
 
 def test_generated_code_gives_the_same_weights_on_two_threads_and_repeats(ppo, weights):
     first, epochs = weights(ppo, 2)
-    assert epochs == 4 * 4 - 1  # the first epoch shows whether it is safe
+    assert epochs == 4 * 4
     assert_same(weights(ppo, 2)[0], first)
     close(weights(ppo, 2, compile=False)[0], first)
 
