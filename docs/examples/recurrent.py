@@ -25,6 +25,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import optree
 import torch
 from gymnasium.spaces import Box, Dict
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
@@ -113,9 +114,7 @@ def recurrent_networks(ppo: Any, hide: Sequence[int], remember: bool) -> Any:
             self.observed = slice(seen.start, self.first)
             columns = range(size + self.first)
             if not set(hide) <= set(columns):
-                raise ppo.RunError(
-                    f"--hide counts from 0, and the vector has {len(columns)} columns"
-                )
+                raise ppo.RunError(f"--hide counts from 0, and there are {len(columns)} columns")
             inputs = range(features + size)
             self.shown = nn.Buffer(torch.tensor([i - features not in hide for i in inputs]))
             self.memory = MinimalGRU(ppo, len(inputs[self.observed]), remember)
@@ -209,18 +208,22 @@ def memory_in(ppo: Any, hide: Sequence[int] = (), remember: bool = True) -> Iter
 
 
 class CarryMemory(VectorWrapper):
-    """Takes h off each action, and puts [first, h] beside the observation that follows."""
+    """Takes h off each action, and puts [first, h] beside the observation that follows.
+
+    The action space stays the task's own, since the script builds the policy from it.
+    """
 
     def __init__(self, env: VectorEnv) -> None:
         super().__init__(env)
         memory = Box(-inf, inf, (1 + SIZE,))
         parts = [("observation", env.single_observation_space), ("memory", memory)]
         self.single_observation_space = Dict(parts)  # as pairs, which keep their order
-        self.ends = Ends(env)
         self.fresh = np.eye(1, 1 + SIZE, dtype=np.float32)  # first = 1 and h = 0
 
     def reset(self, **options: Any) -> tuple[Info, Info]:
         obs, info = self.env.reset(**options)
+        if any(isinstance(part, Tensor) for part in optree.tree_leaves(obs)):
+            raise ppo_discrete.RunError("the observations are tensors: give NumPy arrays")
         self.ends = Ends(self.env)
         return {"observation": obs, "memory": self.fresh.repeat(self.num_envs, 0)}, info
 
@@ -266,7 +269,7 @@ class Ends:
 
 # A script sizes a run by the task's family only if it builds the environments itself. In these
 # families of envpool, its 1024 environments would take over 2 GB.
-FEWER_ENVS = {"craftax": 512, "dmc": 128, "metaworld": 64, "robotics": 64, "gfootball": 32}
+FEWER_ENVS = {"dmc": 128, "metaworld": 64, "robotics": 64, "gfootball": 32}
 FEWER_ENVS |= dict.fromkeys(["locomotion", "mjlab", "myosuite", "playground"], 16)
 
 
@@ -323,7 +326,7 @@ def builders(ppo: Any, args: Any, asked: Any) -> tuple[MakeEnvs, MakeEnvs]:
 def load_agent(run_dir: str | Path) -> "Agent":
     """The agent saved in a run's folder, or in a checkpoint, on the CPU."""
     with opened(DiscreteArgs(evaluate=str(run_dir))) as args:
-        ppo = script_of(args.evaluate)
+        ppo = SCRIPTS[peek(args.evaluate).get("script", "ppo_discrete")]
         with memory_in(ppo):
             return Agent(ppo, ppo.load_agent(args.evaluate)).eval()
 
@@ -411,7 +414,7 @@ def opened(given: Any) -> Iterator[Any]:
         yield args
 
 
-def checkpoint_in(source: str) -> Path:
+def checkpoint_in(source: str | Path) -> Path:
     path = Path(source).expanduser()
     return path if path.is_file() else path / "checkpoint.pt"
 
@@ -427,17 +430,13 @@ def peek(source: str | None) -> Info:
         return {}
 
 
-def script_of(source: str | None) -> Any:
-    return SCRIPTS[peek(source).get("script", "ppo_discrete")]
-
-
 def parse(
     words: Sequence[str], discrete: Any = DiscreteArgs, continuous: Any = ContinuousArgs
 ) -> Any:
     """The settings for the script that saved the named run, or else for the task's actions."""
     # The continuous script has every flag that the other has, so it can read which task is meant.
     draft = ppo_continuous.parse([x for x in words if x not in ("-h", "--help")], continuous)
-    if saved := peek(draft.evaluate or draft.resume or draft.init_from):
+    if saved := peek(draft.evaluate) or peek(draft.resume) or peek(draft.init_from):
         is_continuous = saved["script"] == "ppo_continuous"
     elif draft.env_id:
         with closing(ppo_continuous.build_envs(draft, 1, 0)) as env:

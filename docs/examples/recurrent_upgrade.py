@@ -5,7 +5,6 @@ Only what is particular to the memory changes here. The script then migrates the
 
 import os
 import re
-import shutil
 import zipfile
 from contextlib import closing
 from pathlib import Path
@@ -31,20 +30,26 @@ def redirect(args: Any, flag: str, path: Path, spare: Path) -> None:
     try:
         if flag == "resume" and home and folder and home.resolve() == folder.resolve():
             for file in [home / "best" / path.name, path]:  # its own last: that marks it as done
-                if file.exists() and "networks.remember" in read(file)["agent"]:
-                    shutil.copyfile(file, file.with_name("format_3.pt"))
-                    torch.save(upgraded(read(file)), file.with_suffix(".partial"))
-                    os.replace(file.with_suffix(".partial"), file)
+                if file.exists():
+                    upgrade_in_place(file)
             return
         copy = spare / f"{flag}.pt"
         torch.save(upgraded(read(path)), copy)
-    except OSError as error:
-        raise RunError(
-            f"cannot upgrade {path} ({error.strerror}): use another --run-dir"
-        ) from error
+    except (OSError, RuntimeError) as error:  # torch.save raises the second
+        raise RunError(f"cannot write an upgrade of {path}: use another --run-dir") from error
     setattr(args, flag, str(copy))
     if flag == "evaluate" and folder:
         args.run_dir = str(folder)  # for a video
+
+
+def upgrade_in_place(path: Path) -> None:
+    saved = read(path)
+    if "networks.remember" in saved["agent"]:
+        draft = path.with_suffix(f".{os.getpid()}.partial")  # under torchrun, each rank comes here
+        torch.save(saved, draft)
+        draft.replace(path.with_name("format_3.pt"))
+        torch.save(upgraded(saved), draft)
+        draft.replace(path)
 
 
 def read(path: Path) -> Checkpoint:
