@@ -13,10 +13,11 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 
 class Task(gym.vector.VectorEnv):
-    """Episodes of `length` steps, which all run in step and end at a time limit."""
+    """Episodes of `length` steps, which all run in step."""
 
     metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
     length = 20
+    terminates = False  # if not, an episode's end is a time limit
 
     def __init__(self, num_envs: int) -> None:
         self.num_envs = num_envs
@@ -32,7 +33,7 @@ class Task(gym.vector.VectorEnv):
         self.t = (self.t + 1) % (self.length + 1)  # the step after the last is the reset
         reward = self.pay(action)
         ended = np.full(self.num_envs, self.t == self.length)
-        return self.show(), reward, np.zeros_like(ended), ended, {}
+        return self.show(), reward, ended & self.terminates, ended, {}
 
     def show(self) -> Any:
         """Draw new cues, and return the observation."""
@@ -74,13 +75,6 @@ class Rescaled(Quiz):
         return super().show() * (1000 if in_training and self.steps < 60 else 1)
 
 
-class Salary(Quiz):
-    """Pays 100 a step whatever is played, beside the 1 that matters. The best score is 2020."""
-
-    def pay(self, action: np.ndarray) -> np.ndarray:
-        return super().pay(action) + 100
-
-
 class Lottery(Quiz):
     """Action 0 pays 5000 once in 1000 tries, and the others a sure 1. Playing it is worth 5."""
 
@@ -114,6 +108,7 @@ class OutAndBack(Task):
     single_observation_space = Box(-1, 200, (2,))
     single_action_space = Box(-1, 1, (1,))
     length = 200
+    terminates = True
 
     def show(self) -> Any:
         self.cue = self.random.uniform(-0.8, 0.8, self.num_envs)
@@ -159,5 +154,5 @@ class Joystick(TwoCameras):
         return super().pay(np.column_stack([action // 3, action % 3]) - 1)
 
 
-for task in [Glitch, Rescaled, Salary, Lottery, Fuel, OutAndBack, TwoCameras, Joystick]:
+for task in [Glitch, Rescaled, Lottery, Fuel, OutAndBack, TwoCameras, Joystick]:
     gym.register(f"{task.__name__}-v0", vector_entry_point=task)

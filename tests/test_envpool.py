@@ -14,7 +14,6 @@ import ppo_discrete
 
 def pools(ppo, env_id, num_envs=4, seed=0, **options):
     env = ppo.Pools(env_id, num_envs, seed, options)
-    env.step = lambda actions: env.send(actions) or env.recv()
     return env, env.reset()[0]
 
 
@@ -35,11 +34,11 @@ def test_several_pools_reproduce_one(ppo, monkeypatch, cores):
     played = []
     for count in (1, cores):
         monkeypatch.setattr(ppo, "cores", lambda count=count: count)
-        env, _ = pools(ppo, "CartPole-v1", 1025)
+        env = ppo.Staggered("CartPole-v1", 1025, 0, {"max_episode_steps": 32})
+        env.reset()
         assert (len(env.pools) > 1) == (count > 1)
         actions = np.random.default_rng(0).integers(2, size=(40, 1025))
-        rows = np.array([1, 600, 1024])
-        played.append([env.step(action)[:4] for action in actions] + [env.restart(rows)[0]])
+        played.append([env.step(action)[:4] for action in actions])
     np.testing.assert_equal(*played)
 
 
@@ -101,8 +100,12 @@ def test_environment_i_has_seed_plus_i(ppo):
     )
 
 
-def test_a_restart_touches_only_its_rows(ppo):
-    env, _ = pools(ppo, "Pendulum-v1")
-    env.step(np.zeros((4, 1)))
-    env.restart(np.array([0, 3]))
-    assert env.step(np.zeros((4, 1)))[4]["elapsed_step"].tolist() == [1, 2, 2, 1]
+def test_a_cut_touches_only_its_rows(ppo):
+    """Environment 1 is cut by the second step, and starts anew with the third."""
+    envs = [
+        kind("Pendulum-v1", 2, 0, {"max_episode_steps": 32}) for kind in (ppo.Pools, ppo.Staggered)
+    ]
+    push = np.ones((2, 1), np.float32)
+    plain, cut = ([env.reset(), *[env.step(push) for _ in range(3)]] for env in envs)
+    assert cut[2][3].tolist() == [False, True] and cut[3][4]["elapsed_step"].tolist() == [3, 0]
+    assert (plain[3][0] == cut[3][0]).all(1).tolist() == [True, False]

@@ -25,9 +25,9 @@ def untidy(monkeypatch, small):
     return run
 
 
-@pytest.mark.parametrize(("name", "least"), [("Glitch", 18), ("Rescaled", 18), ("Salary", 2017)])
-def test_the_quiz_is_learnt(untidy, name, least):
-    assert untidy(ppo_discrete, name, 1.2e5) > least
+@pytest.mark.parametrize("name", ["Glitch", "Rescaled"])
+def test_the_quiz_is_learnt(untidy, name):
+    assert untidy(ppo_discrete, name, 1.2e5) > 18
 
 
 def test_a_rare_large_reward_is_found(untidy):
