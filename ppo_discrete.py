@@ -524,6 +524,7 @@ class Settings(Args):
     vf_coef: float
     ent_coef: float
     learning_rate: float
+    fence_coef: float  # only for continuous actions
     progress: Tensor  # inside `ppo`, it goes from 0 to 1 over the run
 
 
@@ -573,7 +574,7 @@ def gradients_of_mean(
 ) -> dict[str, Tensor]:
     """For each learner, the gradient of the valid rows' mean loss, as one long vector."""
     # expand_as refuses a loss that has neither one number for each row nor one for all.
-    total = sum(loss.total.expand_as(valid).where(valid, 0).sum() for loss in losses)
+    total: Any = sum(loss.total.expand_as(valid).where(valid, 0).sum() for loss in losses)
     names = [name for name in weights if name in learners]
     trained = [x for name in names for x in weights[name]]
     gradients = torch.autograd.grad(total, trained, materialize_grads=True)  # 0 if a weight is idle
@@ -790,12 +791,12 @@ class Schedule:
 
     def advance(self, step: int, kl: Tensor) -> None:
         if self.args.adaptive_kl and self.args.learning_rate:
-            kl, pace = torch.stack([kl, self.optimizer.pace]).tolist()
+            moved, pace = torch.stack([kl, self.optimizer.pace]).tolist()
             wanted = self.args.adaptive_kl * self.annealing
             # KL grows as the rate squared, so a square root would reach the goal at once. But KL
             # is noisy, so take the fourth root, and let the factor grow at most 1.5× a call. It
             # rests while the actor is slowed, or it would undo that.
-            change = min((wanted / max(kl, 1e-12)) ** 0.25, 1.5) ** pace
+            change = min((wanted / max(moved, 1e-12)) ** 0.25, 1.5) ** pace
             ceiling = min(max(HIGHEST_RATE / self.args.learning_rate, 1), 10)
             self.factor = min(max(self.factor * change, 0.01), ceiling)
         self.move_to(step)
@@ -1054,6 +1055,7 @@ def training(args: Args, make_envs: MakeEnvs = None, eval_envs: MakeEnvs = None)
     `make_envs(num_envs, seed)` may supply Gymnasium vector environments in place of `env_id`. It
     may also be one such environment, which stays open. `eval_envs` is the same for evaluations.
     """
+    started = perf_counter()
     if args.evaluate:
         raise RunError("--evaluate trains nothing: call train with it, or drop it")
     with ExitStack() as cleanup:
@@ -1096,7 +1098,7 @@ def training(args: Args, make_envs: MakeEnvs = None, eval_envs: MakeEnvs = None)
         except KeyboardInterrupt:  # `on_signal` raises it for any signal
             run.signal = run.signal or signal.SIGINT
             folder.save()  # in case the signal came during a save
-        run.summarise(scores)
+        run.summarise(scores, perf_counter() - started)
         if args.capture_video and leads() and scores is not None and not run.signal:
             write_atomically(folder.path / "video.gif", film(folder.latest, args, folder.eval_envs))
     if run.signal:  # the work is saved, so the signal may now take its usual course
@@ -1124,7 +1126,6 @@ class Run:
 
     def __post_init__(self) -> None:
         self.envs = [pool.env for pool in self.pools]
-        self.started = perf_counter()
         self.speeds: list[float] = []
         self.summary = self.folder.read_summary()
 
@@ -1199,7 +1200,7 @@ class Run:
             return None
         return {} if self.signal else self.folder.evaluate(True, keep_best=self.spare_envs)
 
-    def summarise(self, scores: Info | None) -> None:
+    def summarise(self, scores: Info | None, seconds: float) -> None:
         step = self.folder.step
         self.report.close(step, scores or {})
         if self.signal and step:
@@ -1211,7 +1212,7 @@ class Run:
         about = {
             "global_step": step,
             "steps_per_second": statistics.harmonic_mean(speeds),
-            "seconds": perf_counter() - self.started,
+            "seconds": seconds,
             "device": self.optimizer.learning_rate.device.type,
             "args": self.folder.latest["args"],
         }
@@ -1600,7 +1601,7 @@ def accelerator(args: Settings, networks: ActorCritic, cleanup: ExitStack) -> Fa
         often = function in (act, learn)  # for the rest, generating code costs more than it saves
         # Tracing a loop over more than 128 steps would take too long.
         if often or (record and args.num_steps <= 128):
-            how = {"inductor": options if often else None, "record": record}
+            how: Info = {"inductor": options if often else None, "record": record}
             return torch.compile(
                 function, fullgraph=FULLGRAPH, dynamic=False, backend=backend, options=how
             )
@@ -1678,8 +1679,8 @@ class FastEpoch:
         @torch.no_grad()
         def finish() -> Log:
             for rows in minibatches[len(logs) :]:
-                function, *inputs = [rows if x is None else x for x in repeated]
-                logs.append(Log(log.names, *function(*inputs)))
+                inputs = [rows if x is None else x for x in repeated[1:]]
+                logs.append(Log(log.names, *repeated[0](*inputs)))
             return added_up(logs)
 
         return finish
@@ -2130,7 +2131,7 @@ def fits(task: Task, shapes: list[Shape]) -> bool:
 def flatten(task: Task, parts: list[Array], as_bytes: bool = False) -> Array:
     """The parts of a batch of observations as rows of float32 or of bytes, in their own library."""
     xp = library_of(parts[0])
-    columns = []
+    columns: list[Array] = []
     for x, (_, one_hot) in zip(parts, task.fields, strict=True):
         if one_hot:
             x = x[..., None] == xp.arange(*one_hot, device=x.device)
@@ -2193,7 +2194,8 @@ class Agent(nn.Module):
         rows = tensor_of(flatten(task, [x if batch else x[None] for x in parts]))
         if acting:  # zeros stand in for the critic's parts
             rows = pad(rows, self.task.unseen)
-        return *self.networks(rows.to(self.networks.device)), slice(None) if batch else 0
+        policy, value = self.networks(rows.to(self.networks.device))
+        return policy, value, slice(None) if batch else 0
 
 
 class NatureCNN(nn.Module):
@@ -2280,7 +2282,8 @@ def open_envs(
 ) -> Iterator[Envs]:
     """The one door for environments: builds and checks them, and closes them afterwards."""
     with ExitStack() as cleanup:
-        env = source = make_envs or partial(build_envs, args)
+        source = make_envs or partial(build_envs, args)
+        env: Any = source
         if callable(source):  # otherwise the caller built it, and will close it
             with polite_workers():
                 env = source(count, seed)
@@ -2604,7 +2607,7 @@ class Pools(VectorEnv):
             count = min(half, num_envs // 256)
             threads = ceil(half / count)
         options = {"num_threads": threads} | FAMILY_OPTIONS.get(family[-1], {}) | options
-        make = partial(envpool.make_gymnasium, env_id, **options)
+        make: Any = partial(envpool.make_gymnasium, env_id, **options)
         self.shares = [*pairwise(num_envs * i // count for i in range(count + 1))]
         self.pools = [make(num_envs=b - a, batch_size=b - a, seed=seed + a) for a, b in self.shares]
         with warnings.catch_warnings(action="ignore"):  # Gymnasium's, on envpool's float64 bounds
@@ -2649,7 +2652,10 @@ class Staggered(Pools):
         if self.cut.any():  # they spend this step on their reset
             ids = [np.flatnonzero(self.cut[start:stop]) for start, stop in self.shares]
             firsts = [pool.reset(np.int32(x)) for pool, x in zip(self.pools, ids) if len(x)]  # noqa: B905
-            optree.tree_map(lambda x, new: x.__setitem__(self.cut, new), (obs, info), join(firsts))
+            stale: Any = obs, info
+            optree.tree_map(
+                lambda x, first: operator.setitem(x, self.cut, first), stale, join(firsts)
+            )
         info["past_stagger"] = self.steps_left <= 0  # only short episodes end before their cut
         self.steps_left[terminated | truncated] = 0
         self.cut = self.steps_left == 1
@@ -3040,7 +3046,9 @@ def from_format_3(saved: Checkpoint) -> None:
     old = saved["optimizer"]
     saved["optimizer"] = {"learning_rate": old["learning_rate"]}
     for key in old.keys() & {"mean", "square"}:
-        pieces = dict(zip(order, old[key].split([x.numel() for x in order]), strict=True))
+        pieces: dict[Tensor, Tensor] = dict(
+            zip(order, old[key].split([x.numel() for x in order]), strict=True)
+        )
         for name, own in weights_by_learner(agent.networks).items():
             joined = torch.cat([pieces.get(x, torch.zeros(x.numel())) for x in own])
             saved["optimizer"] |= {
@@ -3231,7 +3239,7 @@ def parse(words: Names, kind: type[Args] = Args) -> Any:
             pairs.append(word)
         elif value:  # as in --env-kwargs=KEY VALUE
             pairs.append(value)
-    values = asdict(tyro.cli(kind, args=for_tyro)) | {"env_kwargs": parse_pairs(pairs)}
+    values: Info = asdict(tyro.cli(kind, args=for_tyro)) | {"env_kwargs": parse_pairs(pairs)}
     return kind(**{name: x for name, x in values.items() if name in named})
 
 
