@@ -1380,9 +1380,9 @@ def with_defaults(args: Args, task: Task, family: str) -> Info:
     return values
 
 
-def recall(given: Args) -> tuple[Any, Checkpoint]:
+def recall(unchecked: Args) -> tuple[Any, Checkpoint]:
     """The checked settings, on top of those of the saved run that they name; and its checkpoint."""
-    args = checked(given)
+    args = checked(unchecked)
     if args.resume and args.run_dir and same_place(args.resume, args.run_dir):
         # A scheduler may run one command again and again: it starts the run, or goes on with it.
         started = Path(args.resume, CHECKPOINT).expanduser().exists()
@@ -1393,10 +1393,10 @@ def recall(given: Args) -> tuple[Any, Checkpoint]:
         return args, {}
     saved = read_checkpoint(source)
     kept = saved["args"] | dict.fromkeys(saved["derived"])
-    if args.hidden_sizes not in (None, saved["args"]["hidden_sizes"]):
+    if chosen(args).get("hidden_sizes") not in (None, saved["args"]["hidden_sizes"]):
         raise RunError("a saved network cannot change its shape: drop --hidden-sizes")
     args.hidden_sizes = saved["args"]["hidden_sizes"]
-    args.env_id = args.env_id or kept["env_id"]
+    args.env_id = chosen(args).get("env_id") or kept["env_id"]
     if args.env_id == kept["env_id"] or not args.init_from:
         args.env_kwargs = kept["env_kwargs"] | args.env_kwargs
     if args.init_from:

@@ -51,6 +51,7 @@ class Options:
     """Measure steps per second. The sizes apply to --env-id."""
 
     full: bool = False  # add larger batches, HalfCheetah and Pong
+    default_sizes: bool = True  # measure CartPole and Pendulum at the default sizes
     env_id: str | None = None  # measure this envpool task instead
     num_envs: int = 1024
     num_steps: int = 16
@@ -63,6 +64,7 @@ class Options:
     at_once: int = 1  # above 1, also run that many copies of our defaults on this one machine
     against: Path | None = None  # a folder with another version of the scripts, to run beside ours
     peers: bool = True  # also run the peers and the bare pool
+    settings: Path | None = None  # an earlier --out of this machine, to reuse the peers' settings
     compile: bool = True  # whether this trainer and rl_games may compile
     out: Path = Path("runs/throughput.json")  # other works in it stay; the plot goes beside it
 
@@ -110,7 +112,11 @@ def compare(listed: Work, options: Options, gpu: bool) -> dict[str, Any]:
     if listed in DEFAULT_SIZES:
         entrants["eager"] = partial(call, ours, work, [*flags[:2], "--no-compile"])
     chosen: dict[str, Setting] = {}
+    earlier = load(options.settings).get("tasks", {}).get(work.name, {}) if options.settings else {}
     for name, (who, settings) in others.items():
+        if setting := earlier.get("contenders", {}).get(name, {}).get("setting"):
+            chosen[name] = setting
+            continue
         print(f"  choosing settings for {name}", flush=True)
         chosen[name] = call(best_setting, work, who, settings) if settings != [{}] else {}
     entrants |= {name: partial(call, peer, work, others[name][0], chosen[name]) for name in others}
@@ -180,7 +186,7 @@ def main(options: Options) -> None:
     if options.against and not (options.against / "ppo_discrete.py").is_file():
         raise SystemExit(f"error: {options.against} has no ppo_discrete.py: check --against")
     results: dict[str, Any] = {"tasks": {}} | load(options.out) | {"machine": machine()}
-    works = DEFAULT_SIZES + OTHER_SIZES * options.full
+    works = DEFAULT_SIZES * options.default_sizes + OTHER_SIZES * options.full
     if options.env_id:
         sizes = [field.name for field in dataclasses.fields(Work) if field.name != "device"]
         works = [Work(**{name: getattr(options, name) for name in sizes})]

@@ -86,13 +86,16 @@ def test_settings_of_ones_own_are_parsed_saved_and_recalled(ppo):
     class Mine(ppo.Args):
         level: int = 1
         no_op_max: int = 0
+        env_id: str = "Acrobot-v1"  # a default, which a resume must not take for a change
         clip_coef: float = 0.3
 
     flags = "--no-compile --num-envs 4 --total-timesteps 1 --eval-episodes 0 --run-dir run"
+    flags += " --env-id CartPole-v1"
     assert ppo.train(ppo.parse([*flags.split(), "--level", "7"], Mine))["args"]["clip_coef"] == 0.3
     assert ppo.parse(["--no-op-max", "5"], Mine).no_op_max == 5
     for more, level in [([], 7), (["--level", "1"], 1)]:
-        assert ppo.recall(ppo.parse(["--resume", "run", *more], Mine))[0].level == level
+        asked, _ = ppo.recall(ppo.parse(["--resume", "run", *more], Mine))
+        assert (asked.level, asked.env_id) == (level, "CartPole-v1")
     assert ppo.load_agent("run").task.obs_size == 4
     refused(ppo, ppo.Args(resume="run"), "also has .*level")
 
