@@ -483,7 +483,7 @@ class Policy:
         return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(1)
 
     def penalty(self, args: Settings) -> Tensor:
-        """A fence: 0 while the mean is within ±1, and σ in a range that narrows over the run."""
+        """A fence: 0 while the mean is within ±1, and σ in a range that falls over the run."""
         # Actions are clipped to ±1. Far beyond that all samples act alike, and learning stops.
         mean_error = self.mean - self.mean.clamp(-1, 1)
         # Explore early: the floor starts where the noise vector has length 1, and falls to 0.
@@ -2059,8 +2059,10 @@ def parts_of(task: Task, observations: Any) -> list[Array]:
     try:
         parts = [reduce(operator.getitem, keys, observations) for keys, _ in task.fields]
     except (LookupError, TypeError, ValueError) as error:
-        wanted = [keys for keys, _ in task.fields]
-        raise RunError(f"an observation lacks a part ({error}): give all of {wanted}") from None
+        wanted = ", ".join(f"obs{keys}" for keys, _ in task.fields)
+        raise RunError(
+            f"an observation lacks a part: give a dict or tuple with {wanted}"
+        ) from error
     if tensors := [x for x in parts if isinstance(x, Tensor)]:
         return [torch.as_tensor(x, device=tensors[0].device) for x in parts]
     return [*map(np.asarray, parts)]

@@ -2098,8 +2098,10 @@ def parts_of(task: Task, observations: Any) -> list[Array]:
     try:
         parts = [reduce(operator.getitem, keys, observations) for keys, _ in task.fields]
     except (LookupError, TypeError, ValueError) as error:
-        wanted = [keys for keys, _ in task.fields]
-        raise RunError(f"an observation lacks a part ({error}): give all of {wanted}") from None
+        wanted = ", ".join(f"obs{keys}" for keys, _ in task.fields)
+        raise RunError(
+            f"an observation lacks a part: give a dict or tuple with {wanted}"
+        ) from error
     if tensors := [x for x in parts if isinstance(x, Tensor)]:
         return [torch.as_tensor(x, device=tensors[0].device) for x in parts]
     return [*map(np.asarray, parts)]

@@ -79,7 +79,8 @@ def save(path: Path, results: dict[str, Any]) -> None:
 def as_json(value: Any, indent: str = "") -> str:
     """JSON with one line for each run: only what is too long for a line is spread over several."""
     line = json.dumps(value, ensure_ascii=False)
-    if len(line) <= 400 or not isinstance(value, dict | list):
+    is_run = isinstance(value, dict) and "seed" in value
+    if is_run or len(line) <= 400 or not isinstance(value, dict | list):
         return line
     inner = indent + " "
     if isinstance(value, list):
