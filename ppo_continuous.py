@@ -2508,13 +2508,13 @@ class Episodes:
         return xp.where(self.over, self.entry(final, key), x) if key in final else x
 
     def fair_sample(self) -> Tensor:
-        """The last episodes, as columns. The first to end are the shortest, which would mislead.
+        """The last episodes as columns, or NaN. The first to end are the shortest, and mislead.
 
         So an environment counts only once all that started as early have ended an episode too.
         """
         waiting = self.xp.isnan(self.last[1]) & (self.age < EVAL_STEP_LIMIT)  # but not for ever
         oldest_waiting = self.xp.where(waiting, self.age, 0).max()
-        sample = tensor_of(self.last[:, self.age > oldest_waiting]).cpu()
+        sample = tensor_of(self.xp.where(self.age > oldest_waiting, self.last, nan)).cpu()
         if not self.knows_success:
             sample[2] = nan
         return sample
