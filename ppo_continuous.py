@@ -404,7 +404,10 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.out_features <= 4 and torch.compiler.is_dynamo_compiling():
-            outputs = torch.stack([(x * row).sum(-1) for row in self.weight])  # compiles better
+            # As sums it compiles to faster code: on a GPU all at once, on a CPU output by output.
+            if x.is_cuda:
+                return (x[..., None, :] * self.weight).sum(-1) + self.bias
+            outputs = torch.stack([(x * row).sum(-1) for row in self.weight])
             return outputs.movedim(0, -1) + self.bias
         # Storing the weights column by column gives the same result, and a faster backward pass.
         weight = self.weight.T.contiguous().T if self.in_features <= 32 else self.weight

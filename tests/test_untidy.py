@@ -39,9 +39,10 @@ def test_a_task_that_only_pays_for_surviving_is_learnt_before_anyone_dies(untidy
     assert untidy(ppo_discrete, "Fuel", 6e5, num_steps=32, num_minibatches=8) > 880
 
 
-def test_values_stay_near_the_truth_where_episodes_run_in_step(untidy):
-    untidy(ppo_continuous, "OutAndBack", 1.5e5, num_envs=128, num_steps=16)
-    assert ppo_continuous.load_agent("run").value([[0, t] for t in range(200)]).abs().max() < 100
+def test_a_task_whose_episodes_run_in_step_is_learnt(untidy):
+    sizes = {"num_envs": 128, "num_steps": 16, "num_minibatches": 8}
+    assert untidy(ppo_continuous, "OutAndBack", 1.5e5, **sizes) > -3
+    assert abs(ppo_continuous.load_agent("run").value([0, 190]) + 10) < 60  # it is worth −10
 
 
 def test_a_start_from_a_run_with_larger_rewards_learns_as_well_as_any(ppo, small, untidy):
