@@ -61,8 +61,8 @@ def test_a_curriculum_opens_the_lock_that_chance_does_not(cook):
 
 def test_demonstrations_beat_a_start_from_nothing(cook):
     names = cook("Start from demonstrations")
-    assert names["run"].summary["eval_return_mean"] > -180
-    assert ppo_discrete.train(names["args"])["eval_return_mean"] < -190
+    assert names["run"].summary["eval_return_mean"] > 475
+    assert ppo_discrete.train(names["args"])["eval_return_mean"] < 400
 
 
 def test_a_sweep_prunes(cook, monkeypatch):
