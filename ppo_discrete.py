@@ -1576,6 +1576,8 @@ def accelerator(args: Settings, networks: ActorCritic, cleanup: ExitStack) -> Fa
     torch.compile compiles again when something it assumed changes, and the CUDA graph is then
     recorded again. So an edit has the same effect with and without compiling.
     """
+    if not args.compile:
+        return lambda function: function
     on_gpu = networks.device.type == "cuda"
     size = sum(x.numel() for x in networks.parameters())
     # A thread pays off only for about 2²⁶ multiplications a step. Idle ones spin, and slow others.
@@ -1584,10 +1586,8 @@ def accelerator(args: Settings, networks: ActorCritic, cleanup: ExitStack) -> Fa
     useful = threads if networks.pixels else min(threads, ceil(work / 2**26))
     weights = weights_by_learner(networks)
     separate = weights.keys() == {"actor", "critic"} and not (on_gpu or dist.is_initialized())
-    side_by_side = separate and args.compile and FULLGRAPH and useful <= 2 <= threads
+    side_by_side = separate and FULLGRAPH and useful <= 2 <= threads
     cleanup.enter_context(torch_threads(1 if side_by_side else useful))
-    if not args.compile:
-        return lambda function: function
     # Trace the gradient into the step's one graph. A sweep may try more shapes than torch's eight.
     tracing = dict(trace_autograd_ops=True, recompile_limit=256, record_runtime_overhead=False)
     cleanup.enter_context(torch._dynamo.config.patch(tracing))

@@ -5,6 +5,7 @@
 The clock starts with the process. A second `train` in it has other coefficients and another seed.
 """
 
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -12,13 +13,14 @@ from typing import Any
 
 import psutil
 import tyro
-from common import call, machine, save, trainer
+from common import ROOT, call, machine, save, trainer
 
 OTHER = {"gamma": 0.9, "gae_lambda": 0.8, "clip_coef": 0.1, "ent_coef": 0.02, "seed": 2}
 
 
-def start_up(env_id: str, given: list[dict[str, Any]]) -> list[dict[str, float]]:
+def start_up(env_id: str, given: list[dict[str, Any]], scripts: Path) -> list[dict[str, float]]:
     """For each `train` of this process, the seconds to its first update and the memory then."""
+    sys.path.insert(0, str(scripts))
     ppo = trainer(env_id)
     ppo.tune_process()
     results = []
@@ -38,6 +40,7 @@ def start_up(env_id: str, given: list[dict[str, Any]]) -> list[dict[str, float]]
 def main(
     tasks: tuple[str, ...] = ("CartPole-v1", "CartpoleSwingup-v1"),
     compile: bool = True,
+    scripts: Path = ROOT,  # or a folder with another version of them
     out: Path = Path("runs/start_up.json"),
 ) -> None:
     results: dict[str, Any] = {}
@@ -46,8 +49,8 @@ def main(
         first = {"compile": compile}
         with tempfile.TemporaryDirectory() as cache:
             env = {"TORCHINDUCTOR_CACHE_DIR": cache}
-            (cold,) = call(start_up, task, [first], env=env)
-            warm, second = call(start_up, task, [first, first | OTHER], env=env)
+            (cold,) = call(start_up, task, [first], scripts.resolve(), env=env)
+            warm, second = call(start_up, task, [first, first | OTHER], scripts.resolve(), env=env)
         results[task] = {"cold": cold, "warm": warm, "second": second}
         times = " | ".join(f"{run['seconds']:.1f} s" for run in results[task].values())
         print(f"| {task} | {times} | {cold['megabytes']:.0f} |", flush=True)

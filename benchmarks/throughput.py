@@ -32,18 +32,18 @@ OTHER_SIZES = [
 REJAX_TASKS = ["Acrobot-v1", "CartPole-v1", "Pendulum-v1"]
 LABELS = {
     "defaults": "ours, defaults",
-    "shared": "the same, each of several at once",
+    "shared": "the same, each of --at-once runs",
     "adam": "ours, Adam in float32",
-    "other": "the first row, by the scripts of --against",
     "torchrun": "the same under torchrun",
-    "eager": "the same, --no-compile",
+    "other_torchrun": "that, by the scripts of --against",
+    "other": "the first row, by the scripts of --against",
     "jax": "JAX learner",
     "rejax": "Rejax",
     "rl_games": "rl_games",
     "stable_baselines3": "Stable-Baselines3",
     "pool": "bare pool",
 }
-COLOURS = {"defaults": "#1f6fd0", "adam": "#1f6fd0", "eager": "#8fb7e8"}
+COLOURS = {"defaults": "#1f6fd0", "adam": "#1f6fd0"}
 
 
 @dataclasses.dataclass
@@ -109,8 +109,10 @@ def compare(listed: Work, options: Options, gpu: bool) -> dict[str, Any]:
             entrants["shared"] = partial(call, at_once, work, usual, options.at_once)
     if options.against:
         entrants["other"] = partial(call, ours, work, usual, 1, options.against.resolve())
-    if listed in DEFAULT_SIZES:
-        entrants["eager"] = partial(call, ours, work, [*flags[:2], "--no-compile"])
+        if options.processes > 1:
+            entrants["other_torchrun"] = partial(
+                call, ours, work, flags, options.processes, options.against.resolve()
+            )
     chosen: dict[str, Setting] = {}
     earlier = load(options.settings).get("tasks", {}).get(work.name, {}) if options.settings else {}
     for name, (who, settings) in others.items():
@@ -158,7 +160,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     rows = math.ceil(len(tasks) / 3)
     figure = Figure(figsize=(2 + 2.8 * min(3, len(tasks)), 0.4 + 2.2 * rows), layout="constrained")
     names = [who for who in LABELS if any(who in task["contenders"] for task in tasks.values())]
-    names = [who for who in names if who not in ("pool", "shared", "other")]
+    names = [who for who in names if who not in ("pool", "shared", "other", "other_torchrun")]
     for place, (name, task) in enumerate(tasks.items()):
         axes = figure.add_subplot(rows, min(3, len(tasks)), place + 1)
         for row, who in enumerate(names):

@@ -60,8 +60,7 @@ def test_torch_takes_no_more_threads_than_there_are_cores(ppo, small, monkeypatc
     monkeypatch.setattr(ppo, "cores", lambda: 1)
     torch.set_num_threads(8)
     threads = set()
-    args = small(ppo, hidden_sizes=(2048, 1024), optimizer="adam", total_timesteps=1)
-    ppo.train(args, on_iteration=lambda numbers: threads.add(torch.get_num_threads()))
+    ppo.train(small(ppo), on_iteration=lambda numbers: threads.add(torch.get_num_threads()))
     assert threads == {1} and torch.get_num_threads() == 8
 
 

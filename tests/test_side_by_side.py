@@ -113,5 +113,5 @@ def test_state_that_a_loss_keeps_moves_at_every_step(ppo, weights, traced, edit)
 def test_only_a_large_network_takes_all_the_cores(ppo, small, monkeypatch, sizes, threads):
     monkeypatch.setattr(ppo, "cores", lambda: 4)
     torch.set_num_threads(4)
-    with ppo.training(small(ppo, hidden_sizes=sizes)):
+    with ppo.training(small(ppo, hidden_sizes=sizes, compile=True)):
         assert torch.get_num_threads() == threads
