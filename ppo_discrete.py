@@ -3141,6 +3141,7 @@ class Report:
         return writer.file_writer
 
     def iteration(self, step: int, scalars: Scalars, ratios: Tensor) -> None:
+        ratios = ratios[:: len(ratios) // 2048 + 1]  # more would wake NumPy's threads, which spin
         charts = histogram("losses/ratio", ratios.double(), "sturges").value if len(ratios) else []
         self.write(step, scalars, *charts)
         self.bar.update(step - self.bar.n)
