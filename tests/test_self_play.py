@@ -98,7 +98,7 @@ def test_the_advantages_of_a_game_with_a_double_move_are_those_worked_out_by_han
     kept = []
     estimate = ppo.estimate_advantages
     monkeypatch.setattr(ppo, "estimate_advantages", estimate_and_keep)
-    monkeypatch.setattr(ppo, "build_envs", lambda *_: Scripted())
+    monkeypatch.setattr(ppo, "build_envs", lambda *_, **options: Scripted())
     flags = "--num-envs 1 --total-timesteps 8 --gamma 0.9 --gae-lambda 0.5 --no-norm-adv"
     self_play.train(ppo.parse(f"{TINY} {flags} --eval-episodes 0".split(), self_play.Args))
     # move  player  next   δ                                A = δ ± 0.45 A'
@@ -119,6 +119,17 @@ def test_the_share_of_moves_after_which_the_same_player_goes_on(game, low, high)
         obs, _, over, _, info = envs.step(opponents.choose("random", obs, rng))
         again.extend(~info["opponent_is_next"][~over & (info["elapsed_step"] > 0)])
     assert low <= np.mean(again) <= high
+
+
+def test_the_players_rows_stay_in_order_on_many_cores(monkeypatch):
+    monkeypatch.setattr(self_play.ppo, "cores", lambda: 8)
+    envs = self_play.SelfPlay(self_play.Args(env_id="TicTacToe-v1"), 200, seed=0)
+    rng = np.random.default_rng(0)
+    obs, _ = envs.reset()
+    for _ in range(40):
+        obs, _, over, _, _ = envs.step(opponents.choose("random", obs, rng))
+        free = ~obs["observation"].any(3).reshape(-1, 9)
+        assert (free == obs["action_mask"])[~over].all()
 
 
 def test_a_match_gives_the_agent_each_side_in_turn_and_its_own_reward():

@@ -54,7 +54,8 @@ class SelfPlay(VectorEnv):
     metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
 
     def __init__(self, args: Args, num_envs: int, seed: int, **options: Any) -> None:
-        self.games = ppo.build_envs(args, num_envs, seed, **options)
+        # A pool with several threads would give the players' rows in the order that games finish.
+        self.games = ppo.build_envs(args, num_envs, seed, num_threads=1, **options)
         self.num_envs = num_envs
         self.single_action_space = self.games.single_action_space
         self.single_observation_space = Dict(
