@@ -926,6 +926,7 @@ class Group:
         self.device = like.device
         # Of the step that led to each row: reward, terminated, truncated and opponent_is_next.
         self.outcomes = tensor_of(obs).new_zeros(4, *rows.shape, dtype=torch.float32)
+        self.pin = like.is_cuda and self.outcomes.is_cpu
         self.numpy = not isinstance(obs, Tensor)
         self.slots: Array = self.outcomes.numpy() if self.numpy else self.outcomes
 
@@ -940,17 +941,16 @@ class Group:
         else:
             self.obs, slots[0], slots[1], slots[2], info = self.pool.recv()
             slots[3] = info.get("opponent_is_next", False)
-        return self.upload(tensor_of(self.obs).to(self.dtype))
+        return self.upload(self.obs, self.dtype)
 
-    def upload(self, x: Tensor) -> Tensor:
+    def upload(self, x: Array, dtype: torch.dtype) -> Tensor:
+        x = torch.as_tensor(x, dtype=dtype, device="cpu" if self.pin else self.device)
         # A copy to a GPU makes the CPU wait, unless it comes from pinned memory.
-        if x.is_cpu and self.device.type == "cuda":
-            return x.pin_memory().to(self.device, non_blocking=True)
-        return x.to(self.device)
+        return x.pin_memory().to(self.device, non_blocking=True) if self.pin else x
 
 
 def store_outcomes(groups: Sequence[Group], rollout: Rollout) -> None:
-    outcomes = groups[0].upload(torch.cat([group.outcomes for group in groups], 2))
+    outcomes = groups[0].upload(torch.cat([group.outcomes for group in groups], 2), torch.float32)
     reward, terminated, truncated, opponent_is_next = outcomes
     # Most pools spend the step after an end on a reset. Others must call every end a termination.
     next_step = groups[0].pool.metadata["autoreset_mode"].value == "NextStep"

@@ -32,7 +32,7 @@ def test_the_steps_stay_on_their_device_and_read_nothing_back(ppo, image, monkey
         run.update()
 
 
-def test_a_step_of_the_pool_takes_three_torch_calls_besides_acting(ppo):
+def test_a_step_of_the_pool_takes_two_torch_calls_besides_acting(ppo):
     calls = []
 
     class Count(TorchFunctionMode):
@@ -48,7 +48,7 @@ def test_a_step_of_the_pool_takes_three_torch_calls_besides_acting(ppo):
             ppo.collect(run.networks, run.groups, run.rollout, lambda _: lambda *_: action)
         return len(calls)
 
-    assert count(20) - count(10) <= 5 * 10
+    assert count(20) - count(10) == 2 * 10
 
 
 @pytest.mark.parametrize(
