@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cache, cached_property, partial, reduce
-from itertools import islice, pairwise
-from math import ceil, inf, nan, prod
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, partial, reduce
+from itertools import accumulate, chain, filterfalse, islice, pairwise
+from math import ceil, gcd, inf, isfinite, isnan, nan, prod
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, get_type_hints
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn import Buffer
-from torch.nn.functional import pad
+from torch import Tensor, autocast, cat, get_num_threads, nn, set_num_threads, stack, tensor, zeros
+from torch.nn import Buffer, Module, Sequential
+from torch.nn.functional import linear, pad
 
 # ==== Part 1. PPO =================================================================================
 #
@@ -106,7 +106,7 @@ def ppo(
     """The training loop. It yields after each iteration, so that its caller can log and save."""
     # The rollout holds one batch of play. It is allocated once, on the networks' device.
     rollout, groups = allocate(networks, pools, args.num_steps)  # a group wraps a pool
-    args = TensorSettings(args, rollout.obs.device)  # a coefficient can change without recompiling
+    args = TensorSettings(args, rollout.reward)  # a coefficient can change without recompiling
     schedule = Schedule(args, optimizer, step, rate_factor)  # sets the learning rate
     while step < args.total_timesteps:
         collect(networks, groups, rollout, fast)  # 1. play π, which from here on is π_old
@@ -148,7 +148,7 @@ class Rollout(NamedTuple):
 
     def flat(self) -> Rollout:
         """The same memory as one long table, in which step t of environment e is row t·envs + e."""
-        return Rollout(*[x.flatten(0, 1) for x in self])
+        return Rollout(*(x.flatten(0, 1) for x in self))
 
 
 def collect(networks: ActorCritic, groups: Sequence[Group], rollout: Rollout, fast: Fast) -> None:
@@ -292,37 +292,41 @@ Info = dict[str, Any]
 Scalars = dict[str, float]  # by their tags in TensorBoard
 Names = Sequence[str]
 Sizes = Sequence[int]
-Tensors = Sequence[Tensor]
+Tensors = list[Tensor]
+Named = dict[str, Tensor]
+Weights = dict[str, Tensors]  # by their learner: "actor", "critic" or "shared"
+Block = Iterator[None]  # what a `with` block is made from
 
 # ---- The actor and the critic --------------------------------------------------------------------
 
 
-class ActorCritic(nn.Module):
+class ActorCritic(Module):
     """A row of numbers for each observation in; π(·|s) and the standardised V(s) out.
 
     A row holds any images, then a vector. Each image goes through its encoder, and the vector is
     standardised. The actor and the critic are separate networks on top of these inputs.
     """
 
+    bf16 = False  # whether a CPU runs the hidden layers in the faster, coarser bfloat16
+
     def __init__(
         self,
         obs_size: int,  # of the vector
         actions: Actions,
         hidden_sizes: Sizes,
-        encoders: Sequence[Any] = (),  # one per image; each has .pixels inputs, .features outputs
+        encoders: Sequence = (),  # one per image; each has .pixels inputs, .features outputs
         seen: slice = slice(None),  # the inputs that the actor sees; the critic sees them all
-    ) -> None:
+    ):
         super().__init__()
         self.obs_size = obs_size
         self.pixels = [encoder.pixels for encoder in encoders]
-        self.bf16 = False  # whether a CPU runs the hidden layers in the faster, coarser bfloat16
         self.encoders = nn.ModuleList(encoders)
         self.obs_norm = Normaliser(obs_size)
         inputs = range(sum(encoder.features for encoder in encoders) + obs_size)
-        self.actor = Actor([len(inputs[seen]), *hidden_sizes], actions, seen)
+        self.actor = Actor((len(inputs[seen]), *hidden_sizes), actions, seen)
         # V starts at 0, so that π does not follow the noise of a random V before the first reward.
         # With images it starts random: a head of zeros would pass no gradient to the encoder.
-        self.critic = Critic([len(inputs), *hidden_sizes], gain=1 if encoders else 0)
+        self.critic = Critic((len(inputs), *hidden_sizes), gain=1 if encoders else 0)
         self.value_norm = Normaliser(1)  # so that rewards of any size are learnt alike
 
     @property
@@ -330,16 +334,16 @@ class ActorCritic(nn.Module):
         return self.value_norm.mean.device
 
     def forward(self, obs: Tensor) -> tuple[Policy, Tensor]:
-        state = self.encode(obs)
+        state = self.encode(obs.to(self.device))
         return self.actor(state), self.critic(state)
 
     def encode(self, obs: Tensor) -> State:
-        images = obs[:, : sum(self.pixels)].split(self.pixels, 1) if self.pixels else ()
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.bf16):
-            encoded = [encoder(x) for encoder, x in zip(self.encoders, images, strict=True)]
+        images = obs.tensor_split([*accumulate(self.pixels)], 1)
+        with autocast("cpu", torch.bfloat16, enabled=self.bf16):
+            encoded = [encoder(x) for encoder, x in zip(self.encoders, images)]
         vector = self.vector(obs)
         scaled = self.obs_norm(vector).clamp(-10, 10)  # no outlier may swamp the rest
-        inputs = torch.cat([*encoded, scaled], 1)
+        inputs = cat((*encoded, scaled), 1)
         return State(inputs.bfloat16() if self.bf16 else inputs, vector)
 
     def vector(self, obs: Tensor) -> Tensor:
@@ -355,8 +359,8 @@ class State(NamedTuple):
     vector: Tensor  # as it was observed. It begins with the mask of legal moves, if there is one
 
 
-class Actor(nn.Module):
-    def __init__(self, sizes: Sizes, actions: Actions, seen: slice) -> None:
+class Actor(Module):
+    def __init__(self, sizes: Sizes, actions: Actions, seen: slice):
         super().__init__()
         self.seen = seen
         self.actions = actions
@@ -369,8 +373,8 @@ class Actor(nn.Module):
         return self.actions(self.head(features), state.vector)
 
 
-class Critic(nn.Module):
-    def __init__(self, sizes: Sizes, gain: float) -> None:
+class Critic(Module):
+    def __init__(self, sizes: Sizes, gain: float):
         super().__init__()
         self.layers = mlp(*sizes)
         self.head = layer(Linear(sizes[-1], 1), gain)
@@ -379,16 +383,16 @@ class Critic(nn.Module):
         return self.head(hidden(self.layers, state.inputs)).squeeze(1)
 
 
-def hidden(layers: nn.Module, x: Tensor) -> Tensor:
+def hidden(layers: Module, x: Tensor) -> Tensor:
     """Run the hidden layers at the precision of their input. The heads always get float32."""
-    with torch.autocast("cpu", torch.bfloat16, enabled=x.dtype == torch.bfloat16):
+    with autocast("cpu", torch.bfloat16, enabled=x.dtype == torch.bfloat16):
         return layers(x).float()
 
 
-def mlp(*sizes: int) -> nn.Sequential:
-    layers = nn.Sequential()
+def mlp(*sizes: int) -> Sequential:
+    layers = Sequential()
     for inputs, outputs in pairwise(sizes):
-        layers.extend([layer(Linear(inputs, outputs)), ACTIVATION()])
+        layers.extend((layer(Linear(inputs, outputs)), ACTIVATION()))
     return layers
 
 
@@ -407,32 +411,32 @@ class Linear(nn.Linear):
             # As sums it compiles to faster code: on a GPU all at once, on a CPU output by output.
             if x.is_cuda:
                 return (x[..., None, :] * self.weight).sum(-1) + self.bias
-            outputs = torch.stack([(x * row).sum(-1) for row in self.weight])
+            outputs = stack([(x * row).sum(-1) for row in self.weight])
             return outputs.movedim(0, -1) + self.bias
         # Storing the weights column by column gives the same result, and a faster backward pass.
         weight = self.weight.T.contiguous().T if self.in_features <= 32 else self.weight
-        return nn.functional.linear(x, weight, self.bias)
+        return linear(x, weight, self.bias)
 
 
 # <<< Only in this script: the policy.
-class ELU(nn.Module):
+class ELU(Module):
     """x above 0, and eˣ − 1 below."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.compiler.is_dynamo_compiling():
-            return nn.functional.elu(x)
-        # Compiled, this form is faster, since its gradient does not compute eˣ again.
-        return x.where(x > 0, x.clamp(max=0).exp() - 1)
+        # In both forms the gradient reuses eˣ, where that of a plain `elu` computes it again.
+        if torch.compiler.is_dynamo_compiling():
+            return x.where(x > 0, x.clamp(max=0).exp() - 1)
+        return nn.functional.elu_(x.clone())
 
 
 ACTIVATION = ELU
-HIGHEST_RATE = 0.003  # `adapt_to_kl` stops here: at higher rates one update can wreck a solved task
+HIGHEST_RATE = 0.003  # `Schedule` stops here: at higher rates one update can wreck a solved task
 
 
-class Actions(nn.Module):
+class Actions(Module):
     """Turns the actor's outputs into a policy, and its samples into the environment's actions."""
 
-    def __init__(self, low: Tensor, high: Tensor) -> None:
+    def __init__(self, low: Tensor, high: Tensor):
         super().__init__()
         self.outputs = low.numel()  # how many numbers the actor must give
         self.low = Buffer(low)
@@ -440,12 +444,12 @@ class Actions(nn.Module):
         # Map the policy's [−1, 1] onto [low, high]. Bounds such as ±1e6, or 0 and 1e10, stand for
         # no bounds. Then start from the allowed action that is nearest to 0, and on its scale.
         self.bounded = (high - low < 1e10) & ((low > -5e5) | (high < 5e5))
-        nearest = torch.zeros_like(low).clamp(low, high)
+        nearest = low.clamp(min=0).minimum(high)
         self.centre = Buffer(((high + low) / 2).where(self.bounded, nearest))
         self.radius = Buffer(((high - low) / 2).where(self.bounded, nearest.abs().clamp(min=1)))
         # The deviation σ is learnt, and is the same in every state. At its start of 0.6,
         # nine samples in ten fall within the bounds.
-        self.log_std = nn.Parameter(torch.full((self.outputs,), -0.5))
+        self.log_std = nn.Parameter(zeros(self.outputs) - 0.5)
 
     def forward(self, outputs: Tensor, obs: Tensor) -> Policy:
         return Policy(outputs, self.log_std)
@@ -462,13 +466,13 @@ class Actions(nn.Module):
 
     def describe(self, policy: Policy) -> Info:
         mean = self.centre + self.radius * policy.mean.view(-1, *self.low.shape)
-        return {"mean": mean, "std": self.radius * policy.log_std.exp().reshape_as(mean)}
+        return dict(mean=mean, std=self.radius * policy.log_std.exp().reshape_as(mean))
 
 
 class Policy:
     """π(·|s) for a batch of states: an independent Gaussian for each part of an action."""
 
-    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+    def __init__(self, mean: Tensor, log_std: Tensor):
         self.mean = mean  # (batch, parts)
         self.log_std = log_std.expand_as(mean)
 
@@ -512,7 +516,7 @@ class Settings(Args):
     num_steps: int
     update_epochs: int
     num_minibatches: int
-    hidden_sizes: tuple[int, ...]
+    hidden_sizes: Counts
     gamma: float
     gae_lambda: float
     vf_coef: float
@@ -523,10 +527,10 @@ class Settings(Args):
 
 
 class TensorSettings(Settings):
-    """A copy whose coefficients are tensors, which compiled code reads at every call."""
+    """A copy whose coefficients are tensors like `like`, which compiled code reads at each call."""
 
-    def __init__(self, args: Args, device: torch.device) -> None:
-        self.progress = torch.zeros((), dtype=torch.float32, device=device)
+    def __init__(self, args: Args, like: Tensor):
+        self.progress = like.new_zeros(())
         for name, value in asdict(args).items():
             setattr(self, name, value)
 
@@ -551,30 +555,35 @@ def run_epoch(gradient_step: Function, minibatches: Tensors) -> Log:
 
 def minibatch(rollout: Rollout, rows: Tensor, value_norm: Normaliser) -> Rollout:
     """These rows, with V and its target standardised as the critic's output is."""
-    batch = Rollout(*[x[rows] for x in rollout.flat()])
+    batch = Rollout(*(x.index_select(0, rows) for x in rollout.flat()))
     batch = batch._replace(value=value_norm(batch.value), target=value_norm(batch.target))
     # Rows that are not valid may hold NaN, which would survive a weight of 0, so they are zeroed.
     unused = ~batch.valid
-    return Rollout(*[x.masked_fill(unused.view(-1, *[1] * (x.ndim - 1)), 0) for x in batch])
+    for x in batch:
+        x.transpose(0, -1).masked_fill_(unused, 0)  # the mask applies along the last axis
+    return batch
 
 
 class Loss(NamedTuple):
     total: Tensor  # to minimise
-    logged: dict[str, Tensor]  # only for the curves: training does not depend on it
+    logged: Named  # only for the curves: training does not depend on it
 
 
 def gradients_of_mean(
-    losses: list[Loss], valid: Tensor, weights: dict[str, list[Tensor]], learners: Names
-) -> dict[str, Tensor]:
+    losses: list[Loss], valid: Tensor, weights: Weights, learners: Names
+) -> Named:
     """For each learner, the gradient of the valid rows' mean loss, as one long vector."""
     # expand_as refuses a loss that has neither one number for each row nor one for all.
     total: Any = sum(loss.total.expand_as(valid).where(valid, 0).sum() for loss in losses)
-    names = [name for name in weights if name in learners]
-    trained = [x for name in names for x in weights[name]]
-    gradients = torch.autograd.grad(total, trained, materialize_grads=True)  # 0 if a weight is idle
-    mean = mean_over_valid(torch.cat([x.detach().flatten() for x in gradients]), valid)
-    sizes = [sum(x.numel() for x in weights[name]) for name in names]
-    return dict(zip(names, mean.split(sizes), strict=True))
+    weights = {name: x for name, x in weights.items() if name in learners}
+    # A weight that the losses do not use gets a gradient of 0.
+    gradients = torch.autograd.grad(total, list(chain(*weights.values())), materialize_grads=True)
+    mean = mean_over_valid(cat([x.detach().flatten() for x in gradients]), valid)
+    return dict(zip(weights, mean.split(list(map(size_of, weights.values())))))
+
+
+def size_of(weights: Iterable[Tensor]) -> int:
+    return sum(x.numel() for x in weights)
 
 
 def clip_norm(gradient: Tensor, longest: float) -> Tensor:
@@ -583,7 +592,7 @@ def clip_norm(gradient: Tensor, longest: float) -> Tensor:
 
 def mean_over_valid(sums: Tensor, valid: Tensor) -> Tensor:
     """Divide sums by the number of valid rows. Under torchrun, one exchange adds up both."""
-    summed = sum_over_processes(torch.cat([sums, valid.sum().float()[None]]))
+    summed = sum_over_processes(cat((sums, valid.sum()[None])))
     return summed[:-1] / summed[-1].clamp(min=1)
 
 
@@ -607,12 +616,12 @@ def log_of(losses: list[Loss], valid: Tensor) -> Log:
     """Each logged value's sum over the valid rows."""
     logged = {name: x for loss in losses for name, x in loss.logged.items()}
     # `valid` goes first and is dropped again, since there may be nothing else to stack.
-    table = torch.stack([valid.float(), *[x.expand_as(valid) for x in logged.values()]])[1:]
+    table = stack((valid, *(x.expand_as(valid) for x in logged.values())))[1:]
     return Log([f"losses/{name}" for name in logged], table.where(valid, 0).sum(1))
 
 
 def added_up(logs: list[Log]) -> Log:
-    return Log(logs[0].names, torch.stack([log.values for log in logs]).sum(0))
+    return Log(logs[0].names, stack([log.values for log in logs]).sum(0))
 
 
 def approx_kl(rollout: Rollout) -> Tensor:
@@ -624,8 +633,8 @@ def approx_kl(rollout: Rollout) -> Tensor:
 def summarise(epoch: Log, rollout: Rollout, optimizer: Optimizer) -> tuple[Tensor, Log]:
     """The KL, and a log of the last epoch's mean losses and of the rollout."""
     kl = approx_kl(rollout)
-    columns = [rollout.reward, rollout.log_ratio, rollout.target, rollout.target - rollout.value]
-    _, mean, std = moments(torch.stack(columns, 2), rollout.valid)
+    columns = rollout.reward, rollout.log_ratio, rollout.target, rollout.target - rollout.value
+    _, mean, std = moments(stack(columns, 2), rollout.valid)
     more = {
         "charts/learning_rate": optimizer.learning_rate,
         "charts/actor_pace": optimizer.pace,
@@ -633,10 +642,10 @@ def summarise(epoch: Log, rollout: Rollout, optimizer: Optimizer) -> tuple[Tenso
         "losses/approx_kl": kl,
         "losses/old_approx_kl": -mean[1],  # a simpler, noisier estimate
         # 1 if V predicted the targets, and 0 if it knew nothing.
-        "losses/explained_variance": (1 - (std[3] / std[2]) ** 2).where(std[2] > 0, 0),
+        "losses/explained_variance": (1 - (std[3] / std[2]) ** 2).nan_to_num(0, 0, 0),
     }
     losses = mean_over_valid(epoch.values, rollout.valid)
-    return kl, Log([*epoch.names, *more], torch.cat([losses, torch.stack([*more.values()])]))
+    return kl, Log(epoch.names + list(more), cat((losses, stack(list(more.values())))))
 
 
 class Iteration(NamedTuple):
@@ -650,13 +659,13 @@ class Iteration(NamedTuple):
     @property
     def scalars(self) -> Scalars:
         """The log as plain numbers, by their tags in TensorBoard."""
-        return dict(zip(self.log.names, self.log.values.tolist(), strict=True))
+        return dict(zip(self.log.names, self.log.values.tolist()))
 
 
 # ---- The optimiser and its learning rate ---------------------------------------------------------
 
 
-class Optimizer(nn.Module):
+class Optimizer(Module):
     """Adam (arXiv:1412.6980), and Muon (kellerjordan.github.io/posts/muon) for matrices if asked.
 
     Unlike those of torch.optim, it compiles into one graph with the loss.
@@ -665,7 +674,7 @@ class Optimizer(nn.Module):
     bf16 = False  # whether a CPU orthogonalises large matrices in bfloat16
     split_above = 2**20  # a matrix with more weights is orthogonalised 128 rows at a time
 
-    def __init__(self, networks: ActorCritic, muon: bool) -> None:
+    def __init__(self, networks: ActorCritic, muon: bool):
         super().__init__()
         self.muon = muon
         self.weights = weights_by_learner(networks)
@@ -673,36 +682,34 @@ class Optimizer(nn.Module):
         self.learning_rate = Buffer(networks.value_norm.mean.new_zeros(()))
         self.pace = self.learning_rate + 1  # multiplies the actor's rate: see `set_pace`
 
-    def step(self, gradients: dict[str, Tensor]) -> None:
+    def step(self, gradients: Named) -> None:
         """Move these learners' weights. Each learner's gradients come as one long vector."""
         weights, rates, changes, momenta = [], [], [], []
         for name, gradient in gradients.items():
-            sizes = [x.numel() for x in self.weights[name]]
+            own = list(chain(*map(self.split, self.weights[name])))
+            sizes = [x.numel() for x in own]
             change, momentum = self.averages[name](gradient)
-            weights += self.weights[name]
-            rates += [self.learning_rate * (self.pace if name == "actor" else 1)] * len(sizes)
+            weights += own
+            rates += [self.learning_rate * (self.pace if name == "actor" else 1)] * len(own)
             changes += change.split(sizes)
             momenta += momentum.split(sizes)
-        for batch in muon_batches(weights) if self.muon else []:
-            matrices = [self.split(momenta[i].view(len(weights[i]), -1)) for i in batch]
+        for batch in muon_batches(weights) if self.muon else ():
+            matrices = [momenta[i].view(len(weights[i]), -1) for i in batch]
             # A few directions dominate a matrix's gradient. Muon steps equally far in all.
-            even = orthogonalise([x for blocks in matrices for x in blocks], self.bf16)
-            # This factor gives the step the usual size of Adam's (arXiv:2502.16982).
-            scaled = iter([0.2 * max(x.shape) ** 0.5 * x for x in even])
-            for i, blocks in zip(batch, matrices, strict=True):
-                changes[i] = torch.cat([next(scaled) for _ in blocks])
-        each = zip(weights, rates, changes, strict=True)
-        torch._foreach_sub_(weights, [rate * x.reshape_as(weight) for weight, rate, x in each])
+            for i, even in zip(batch, orthogonalise(matrices, self.bf16)):
+                changes[i] = 0.2 * max(even.shape) ** 0.5 * even  # Adam's size (arXiv:2502.16982)
+        steps = [rate * x.reshape_as(weight) for weight, rate, x in zip(weights, rates, changes)]
+        torch._foreach_sub_(weights, steps)
 
-    def split(self, matrix: Tensor) -> Tensors:
-        return matrix.split(128) if matrix.numel() > self.split_above else [matrix]
+    def split(self, weight: Tensor) -> Tensors:
+        return weight.split(128) if weight.numel() > self.split_above else [weight]
 
 
-def weights_by_learner(networks: ActorCritic) -> dict[str, list[Tensor]]:
+def weights_by_learner(networks: ActorCritic) -> Weights:
     """The actor's own weights, the critic's own, and as "shared" any others, such as encoders."""
     actor = set(networks.actor.parameters())
     critic = set(networks.critic.parameters())
-    weights: dict[str, list[Tensor]] = {}
+    weights: Weights = {}
     for x in networks.parameters():
         name = "actor" if x in actor - critic else "critic" if x in critic - actor else "shared"
         if x.requires_grad:
@@ -710,12 +717,12 @@ def weights_by_learner(networks: ActorCritic) -> dict[str, list[Tensor]]:
     return weights
 
 
-class Averages(nn.Module):
+class Averages(Module):
     """The running averages of one learner's gradients."""
 
-    def __init__(self, weights: list[Tensor]) -> None:
+    def __init__(self, weights: Tensors):
         super().__init__()
-        self.mean = Buffer(weights[0].new_zeros(sum(x.numel() for x in weights)))
+        self.mean = Buffer(weights[0].new_zeros(size_of(weights)))
         self.square = Buffer(self.mean.clone())
         self.steps = Buffer(self.mean.new_zeros(()))
 
@@ -729,33 +736,33 @@ class Averages(nn.Module):
         return mean / (square.sqrt() + 1e-5), gradient.lerp(self.mean, 0.9)
 
 
-def muon_batches(weights: list[Tensor]) -> list[list[int]]:
+def muon_batches(weights: Tensors) -> Iterable[Sizes]:
     """The indices of the matrices, in batches of about one size."""
     # A small product costs more to start than to compute, most of all on a GPU.
     grain = 256 if weights[0].is_cuda else 8
-    batches: dict[tuple[int, int], list[int]] = {}
+    batches: dict = {}
     for i, weight in enumerate(weights):
-        if weight.ndim > 1 and 1 < len(weight) < weight.numel():  # several rows and columns
+        if weight.ndim and 1 < len(weight) < weight.numel():  # several rows and columns
             short, long = sorted(weight.flatten(1).shape)  # a convolution has a row per filter
             size = ceil(short / grain), ceil(long / grain / 16)
             batches.setdefault(size, []).append(i)
-    return [*batches.values()]
+    return batches.values()
 
 
-def orthogonalise(matrices: Tensors, bf16: bool = False) -> list[Tensor]:
+def orthogonalise(matrices: Tensors, bf16: bool = False) -> Tensors:
     """Each matrix with its singular values all brought near 1, by five Newton–Schulz steps."""
     # Transposing a tall matrix and padding with zeros change no result, and make one wide batch.
     wide = [m.T if len(m) > len(m.T) else m for m in matrices]
-    rows = max(len(m) for m in wide)
+    rows = max(map(len, wide))
     columns = max(len(m.T) for m in wide)
-    x = torch.stack([pad(m, (0, columns - len(m.T), 0, rows - len(m))) for m in wide])
+    x = stack([pad(m, (0, columns - len(m.T), 0, rows - len(m))) for m in wide])
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     x = x.bfloat16() if bf16 and rows * columns > 2**14 else x
     for _ in range(5):
         # x ← ax + b(xxᵀ)x + c(xxᵀ)²x, where a, b and c are tuned to lift small values fastest.
         gram = x @ x.mT
         x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    pairs = zip(matrices, x.float(), strict=True)
+    pairs = zip(matrices, x.float())
     return [(y.T if len(m) > len(m.T) else y)[: len(m), : len(m.T)] for m, y in pairs]
 
 
@@ -766,7 +773,7 @@ def set_pace(optimizer: Optimizer, rollout: Rollout) -> None:
     """
     advantage = rollout.target - rollout.value
     _, centre, _ = moments(advantage, rollout.valid)
-    _, means, _ = moments(torch.stack([advantage - centre, rollout.target], 2).abs(), rollout.valid)
+    _, means, _ = moments(abs(stack((advantage - centre, rollout.target), 2)), rollout.valid)
     spread, size = means
     _, _, reward_spread = moments(rollout.reward, rollout.valid & ~rollout.terminated)
     # Advantages are taken as real once they reach 1% of the returns, or if the rewards vary too.
@@ -777,29 +784,31 @@ def set_pace(optimizer: Optimizer, rollout: Rollout) -> None:
 class Schedule:
     """The learning rate falls over the run, and adapts so that π moves by the wanted KL."""
 
-    def __init__(self, args: Settings, optimizer: Optimizer, step: int, factor: float) -> None:
+    def __init__(self, args: Settings, optimizer: Optimizer, step: int, factor: float):
         self.args = args
         self.optimizer = optimizer
         self.factor = factor if args.adaptive_kl else 1.0
         self.move_to(step)
 
     def advance(self, step: int, kl: Tensor) -> None:
-        if self.args.adaptive_kl and self.args.learning_rate:
-            moved, pace = torch.stack([kl, self.optimizer.pace]).tolist()
-            wanted = self.args.adaptive_kl * self.annealing
+        args = self.args
+        if args.adaptive_kl and args.learning_rate:
+            moved, pace = stack((kl, self.optimizer.pace)).tolist()
+            wanted = args.adaptive_kl * self.annealing
             # KL grows as the rate squared, so a square root would reach the goal at once. But KL
             # is noisy, so take the fourth root, and let the factor grow at most 1.5× a call. It
             # rests while the actor is slowed, or it would undo that.
             change = min((wanted / max(moved, 1e-12)) ** 0.25, 1.5) ** pace
-            ceiling = min(max(HIGHEST_RATE / self.args.learning_rate, 1), 10)
+            ceiling = min(max(HIGHEST_RATE / args.learning_rate, 1), 10)
             self.factor = min(max(self.factor * change, 0.01), ceiling)
         self.move_to(step)
 
     def move_to(self, step: int) -> None:
-        progress = step / self.args.total_timesteps
-        self.args.progress.fill_(progress)
-        self.annealing = 1 - progress if self.args.anneal_lr else 1
-        self.optimizer.learning_rate.fill_(self.args.learning_rate * self.annealing * self.factor)
+        args = self.args
+        progress = step / args.total_timesteps
+        args.progress.fill_(progress)
+        self.annealing = 1 - progress if args.anneal_lr else 1
+        self.optimizer.learning_rate.fill_(args.learning_rate * self.annealing * self.factor)
 
 
 # ---- Normalisers ---------------------------------------------------------------------------------
@@ -817,18 +826,18 @@ def update_value_normaliser(networks: ActorCritic, rollout: Rollout) -> None:
     bias = norm.undo(head.bias)
     trained = norm.batches > 0  # if not, a bias of 0 starts V near the targets' mean
     norm.update(rollout.target, rollout.valid)
-    head.weight.copy_((weight / norm.std).where(norm.std > 0, 0))
+    head.weight.copy_((weight / norm.std).nan_to_num(0, 0, 0))  # 0 while the targets are all equal
     head.bias.copy_(trained * norm(bias))
 
 
-class Normaliser(nn.Module):
+class Normaliser(Module):
     """Standardises each column by its running mean and deviation. One that never moved gives 0."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int):
         super().__init__()
-        self.mean = Buffer(torch.zeros(size))
+        self.mean = Buffer(zeros(size))
         self.std = Buffer(torch.ones(size))
-        self.batches = Buffer(torch.zeros(()))
+        self.batches = Buffer(zeros(()))
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std.where(self.std > 0, inf)
@@ -840,32 +849,29 @@ class Normaliser(nn.Module):
         """Move toward the moments of this batch's valid rows."""
         known = self.std * (self.batches > 0)
         reach = (100 * known).where(known > 0, inf)  # an outlier counts as 100 deviations away
-        count, mean, std = moments(x, valid, self.mean - reach, self.mean + reach)
-        # Later batches weigh more, until each has 1%. So the second one replaces the first, in
-        # which nothing could tell an outlier.
-        self.batches.add_(count > 0)
-        rate = (2 / self.batches).clamp(0.01, 1) * (count > 0) * pace
-        # The new variance is (1 − rate)·old² + rate·distance², in which distance² is the batch's
-        # own variance, plus what it adds by having another mean. hypot(a, b) is √(a² + b²).
-        distance = std.hypot((mean - self.mean) * (1 - rate).sqrt())
-        wider = (known * (1 - rate).sqrt()).hypot(distance * rate.sqrt())
-        # That average would be slow to follow a scale that shrinks, so then a geometric one does.
-        # A column that stood still in this batch, as a rare event's does, keeps its scale.
-        narrower = (known ** (1 - rate) * distance**rate).where(std > 0, known)
-        self.std.copy_(wider.where(distance >= known, narrower))
+        count, mean, std = moments(x.clamp(self.mean - reach, self.mean + reach), valid)
+        shift = mean - self.mean
+        # All batches weigh the same, so that the statistics settle, and π and V with them. But the
+        # second replaces the first, in which nothing could tell an outlier.
+        rate = 1 / self.batches.clamp(min=1)
+        # A scale that has fallen tenfold is followed at once. A rare event that is absent has not.
+        fallen = (std > 0) & (std.hypot(shift) < known / 10)
+        rate = (rate + fallen / 2).clamp(max=1) * (count > 0) * pace
+        # The new variance is (1 − rate)·(known² + rate·shift²) + rate·std². hypot is √(a² + b²).
+        old = known.hypot(shift * rate.sqrt()) * (1 - rate).sqrt()
+        self.std.copy_(old.hypot(std * rate.sqrt()))
         self.mean.lerp_(mean, rate)
+        self.batches.add_(count > 0)
 
 
-def moments(
-    x: Tensor, valid: Tensor, low: Any = -inf, high: Any = inf
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The number of valid rows, and each column's mean and deviation over them, within bounds."""
-    rows = x.reshape(valid.numel(), prod(x.shape[valid.ndim :])).clamp(low, high)
+def moments(x: Tensor, valid: Tensor) -> tuple:
+    """The number of valid rows, and each column's mean and deviation over them."""
+    rows = x.reshape(valid.numel(), prod(x.shape[valid.ndim :]))
     rows = rows.where(valid.view(-1, 1), 0).double()  # float64 keeps a small deviation exact
     weight = valid.flatten().double()
-    sums = torch.cat([weight.sum()[None], weight @ rows, weight @ rows.square_()])
+    sums = cat((weight.sum()[None], weight @ rows, weight @ rows.square_()))
     sums = sum_over_processes(sums)
-    mean, square = (sums[1:] / sums[0].clamp(min=1)).view(2, rows.shape[1])
+    mean, square = (sums[1:] / sums[0].clamp(min=1)).view(2, len(rows.T))
     std = (square - mean**2).clamp(min=0).sqrt()
     # A deviation below float32's seven digits is only rounding.
     return sums[0], mean.float(), std.where(std > 1e-6 * mean.abs(), 0).float()
@@ -891,65 +897,67 @@ def allocate(
 ) -> tuple[Rollout, list[Group]]:
     """Reset the pools, which are of equal size, and give each its columns of an empty rollout."""
     firsts = [pool.reset()[0] for pool in pools]
-    envs, columns = firsts[0].shape
+    first = tensor_of(firsts[0])
+    envs, columns = first.shape
     number = networks.value_norm.mean.new_zeros(steps + 1, len(pools) * envs)
-    as_bytes = networks.pixels and tensor_of(firsts[0]).dtype == torch.uint8
-    obs = number.new_zeros(*number.shape, columns, dtype=torch.uint8 if as_bytes else None)
-    example = networks(obs[0, :1])[0].most_likely()[0]
+    as_bytes = networks.pixels and first.dtype == torch.uint8
+    obs = number.new_zeros(*number.shape, columns, dtype=first.dtype if as_bytes else None)
+    policy, _ = networks(obs[0, :1])
+    example = policy.most_likely()[0]
     fields = {name: number.clone() for name in Rollout._fields}  # one float a row, but for these:
     fields["obs"] = obs
     fields["action"] = example.new_zeros(*number.shape, *example.shape)
     fields["terminated"] = number.bool()
     fields["valid"] = number.bool()
-    rows = torch.arange(number.numel(), device=obs.device).view_as(number)
-    shares = zip(pools, firsts, rows.chunk(len(pools), 1), strict=True)
-    return Rollout(**fields), [Group(*share, like=obs) for share in shares]
+    rows = torch.arange(number.numel(), device=obs.device).view_as(number).chunk(len(pools), 1)
+    return Rollout(**fields), [Group(*share, obs) for share in zip(pools, firsts, rows)]
 
 
 class Group:
     """A pool whose rewards and end flags stay on its own device until the rollout is full."""
 
-    def __init__(self, pool: Pool, obs: Array, rows: Tensor, like: Tensor) -> None:
+    def __init__(self, pool: Pool, obs: Array, rows: Tensor, like: Tensor):
         self.pool = pool
         self.obs = obs
         self.rows = rows.unbind()  # of the flat rollout, for each step
-        self.dtype = like.dtype
-        self.device = like.device
+        self.like = like  # has the type and the device of the rollout's observations
         # Of the step that led to each row: reward, terminated, truncated and opponent_is_next.
-        self.outcomes = tensor_of(obs).new_zeros(4, *rows.shape, dtype=torch.float32)
-        self.pin = like.is_cuda and self.outcomes.is_cpu
-        self.numpy = not isinstance(obs, Tensor)
-        self.slots: Array = self.outcomes.numpy() if self.numpy else self.outcomes
+        self.outcomes = download(tensor_of(obs).new_zeros(4, *rows.shape).float(), obs)
 
     def start_step(self, action: Tensor) -> None:
-        self.pool.send(action.numpy(force=True) if self.numpy else action.to(self.outcomes.device))
+        self.pool.send(download(action, self.obs))
 
     def observe(self, t: int) -> Tensor:
         """Wait for step t − 1, and return the observations that it led to."""
-        slots = self.slots[:, t]
+        slots = self.outcomes[:, t]
         if t == 0:  # this rollout begins where the last one ended
-            slots[:] = self.slots[:, -1]
+            slots[:] = self.outcomes[:, -1]
         else:
             self.obs, slots[0], slots[1], slots[2], info = self.pool.recv()
             slots[3] = info.get("opponent_is_next", False)
-        return self.upload(self.obs, self.dtype)
-
-    def upload(self, x: Array, dtype: torch.dtype) -> Tensor:
-        x = torch.as_tensor(x, dtype=dtype, device="cpu" if self.pin else self.device)
-        # A copy to a GPU makes the CPU wait, unless it comes from pinned memory.
-        return x.pin_memory().to(self.device, non_blocking=True) if self.pin else x
+        return upload(self.obs, self.like)
 
 
 def store_outcomes(groups: Sequence[Group], rollout: Rollout) -> None:
-    outcomes = groups[0].upload(torch.cat([group.outcomes for group in groups], 2), torch.float32)
-    reward, terminated, truncated, opponent_is_next = outcomes
+    outcomes = cat([upload(group.outcomes, rollout.reward) for group in groups], 2)
+    reward, terminated, _, opponent_is_next = outcomes[:, 1:]
     # Most pools spend the step after an end on a reset. Others must call every end a termination.
     next_step = groups[0].pool.metadata["autoreset_mode"].value == "NextStep"
-    rollout.reward[:-1] = reward[1:]
-    rollout.terminated[:-1] = terminated[1:]
-    rollout.sign[:-1] = 1 - 2 * opponent_is_next[1:]
-    ended = (terminated + truncated > 0) & next_step
-    rollout.valid[:-1] = ~ended[:-1]  # unless the step that led to the row ended an episode
+    rollout.reward[:-1] = reward
+    rollout.terminated[:-1] = terminated
+    rollout.sign[:-1] = 1 - 2 * opponent_is_next
+    ended = outcomes[1:3, :-1].any(0)  # by the step that led to the row
+    rollout.valid[:-1] = ~(ended & next_step)
+
+
+def upload(x: Array, like: Tensor) -> Tensor:
+    """x with the type and the device of `like`. A copy to a GPU need not be waited for."""
+    return tensor_of(x).to(like, non_blocking=like.is_cuda)
+
+
+def download(x: Tensor, like: Array) -> Array:
+    """x in the library of `like`, and on its device."""
+    return x.to(like.device) if isinstance(like, Tensor) else x.numpy(force=True)
 
 
 def tensor_of(x: Array) -> Tensor:
@@ -958,11 +966,13 @@ def tensor_of(x: Array) -> Tensor:
 
 
 @contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    with ExitStack() as restore:
-        restore.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(count)
+def torch_threads(count: int) -> Block:
+    before = get_num_threads()
+    set_num_threads(count)
+    try:
         yield
+    finally:
+        set_num_threads(before)
 
 
 # ==== End of the algorithm. Nothing above needs anything below to train. ==========================
@@ -971,48 +981,54 @@ def torch_threads(count: int) -> Iterator[None]:
 # ruff: noqa: E402
 
 import ast
-import ctypes
 import difflib
 import gc
-import io
-import json
-import operator
 import os
 import random
 import re
-import shutil
 import signal
-import statistics
 import sys
 import sysconfig
 import threading
-import warnings
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from copy import copy
+from ctypes import CDLL, RTLD_GLOBAL
 from datetime import datetime, timedelta
+from io import BytesIO
+from json import dumps, loads
+from operator import call, getitem, itemgetter, setitem
+from os import PathLike, fspath, fsync, getenv, makedirs
+from os.path import exists, isfile
 from pathlib import Path
+from shutil import which
+from statistics import fmean, harmonic_mean, pstdev
 from time import perf_counter
+from warnings import catch_warnings
+from zipfile import ZipFile
 
-import filelock
 import gymnasium as gym
 import joblib
 import numpy as np
-import optree
-import psutil
 import torch.distributed.nn  # if imported later, it would keep torchrun's group alive for ever
 import tyro
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from filelock import FileLock, Timeout
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
+from optree import tree_map
 from PIL import Image
+from psutil import Process, virtual_memory
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
-from tensorboard.compat.proto.summary_pb2 import Summary
+from torch import backends, cuda
+from torch.compiler import is_compiling
+from torch.distributed import is_initialized as distributed
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.random import fork_rng, get_rng_state, manual_seed
 from torch.utils._pytree import tree_map_only
 from torch.utils._triton import has_triton
 from torch.utils.tensorboard import SummaryWriter
-from torch.utils.tensorboard.summary import histogram
+from torch.utils.tensorboard.summary import Summary, histogram
 from tqdm import tqdm
 from tyro.constructors import PrimitiveConstructorSpec as Spec
 
@@ -1020,6 +1036,7 @@ __all__ = ["Args", "RunError", "build_envs", "load_agent", "parse", "recall", "t
 
 MakeEnvs: TypeAlias = Callable[[int, int], VectorEnv] | VectorEnv | None
 Checkpoint = Info  # what checkpoint.pt holds
+Plan = tuple[Any, Checkpoint]  # a run's settings, and the checkpoint that it starts from
 
 
 def train(
@@ -1050,35 +1067,37 @@ def training(args: Args, make_envs: MakeEnvs = None, eval_envs: MakeEnvs = None)
     may also be one such environment, which stays open. `eval_envs` is the same for evaluations.
     """
     started = perf_counter()
-    if args.evaluate:
-        raise RunError("--evaluate trains nothing: call train with it, or drop it")
+    require(not args.evaluate, "--evaluate trains nothing: call train with it, or drop it")
     with ExitStack() as cleanup:
-        device = enter_process(args, cleanup)
+        enter_process(checked(args), cleanup)
         args, start = prepare_together(args, make_envs, eval_envs)
         step = start["global_step"]
-        folder = Folder(args, start, eval_envs or make_envs, cleanup)
+        folder = Folder(args, start, eval_envs or make_envs)
+        with shared_errors():
+            if leads():
+                folder.claim(cleanup)
         report = Report(args, step, cleanup)  # TensorBoard and the console
 
-        agent = restore_agent(start).to(device)
+        agent = restore_agent(start).to(pick_device(args))
         networks = agent.networks
         optimizer = Optimizer(networks, muon=args.optimizer == "muon")
         optimizer.load_state_dict(start.get("optimizer", optimizer.state_dict()))
         optimizer.split_above = start["split_above"]
-        networks.bf16 = optimizer.bf16 = set_precision(args, device, cleanup)
-        where = f"{device} in bfloat16" if networks.bf16 else device
-        sizes = f"{args.num_envs} environments × {args.num_steps} steps"
-        say(f"{args.env_id}: {sizes} on {where}: {folder.path}")
+        networks.bf16 = optimizer.bf16 = set_precision(args, cleanup)
+        say(
+            f"{args.env_id}: {args.num_envs} environments × {args.num_steps} steps "
+            f"on {networks.device}{' in bfloat16' if networks.bf16 else ''}: {folder.path}"
+        )
 
-        report.status("building environments" + (", then compiling" if args.compile else ""))
+        report.status(f"building environments{', then compiling' if args.compile else ''}")
         seed = cleanup.enter_context(seeded(args.seed, TRAINING, rank(), step))
         environments = cleanup.enter_context(ExitStack())
         with shared_errors():
-            pools = start_pools(args, make_envs, networks, agent.task, seed, environments)
+            pools = start_pools(args, make_envs, agent, seed, environments)
         fast = accelerator(args, networks, cleanup)
         loop = ppo(args, networks, optimizer, pools, fast, step, start["gain"])
 
         run = Run(args, agent, optimizer, pools, loop, folder, report)
-        run.spare_envs = bool(eval_envs) or not isinstance(make_envs, VectorEnv)
         catch_signals(run.on_signal, cleanup)
         scores: Info | None = {}
         try:
@@ -1092,9 +1111,9 @@ def training(args: Args, make_envs: MakeEnvs = None, eval_envs: MakeEnvs = None)
         except KeyboardInterrupt:  # `on_signal` raises it for any signal
             run.signal = run.signal or signal.SIGINT
             folder.save()  # in case the signal came during a save
-        run.summarise(scores, perf_counter() - started)
-        if args.capture_video and leads() and scores is not None and not run.signal:
-            write_atomically(folder.path / "video.gif", film(folder.latest, args, folder.eval_envs))
+        report.close(folder.step, scores)
+        if scores is not None:
+            run.summarise(scores, perf_counter() - started)
     if run.signal:  # the work is saved, so the signal may now take its usual course
         signal.raise_signal(run.signal)
 
@@ -1113,14 +1132,14 @@ class Run:
     loop: Iterator[Iteration]
     folder: Folder
     report: Report
-    spare_envs = True  # whether there are environments to evaluate in while training
     signal = 0  # the signal that asked the run to stop, or 0
     stopped = False
     sound = False  # whether the agent is that of a whole iteration, with no error since
 
     def __post_init__(self) -> None:
         self.envs = [pool.env for pool in self.pools]
-        self.speeds: list[float] = []
+        self.folder.spare_envs = self.folder.eval_envs not in self.envs
+        self.speeds: list = []
         self.summary = self.folder.read_summary()
 
     def __iter__(self) -> Iterator[Scalars]:
@@ -1143,30 +1162,28 @@ class Run:
         folder = self.folder
         began = perf_counter()
         self.sound = False
-        iteration = next(self.loop)
-        step = iteration.step
+        step, gain, _, rollout = iteration = next(self.loop)
         state = self.snapshot(wait=False)
-        log_ratios = iteration.rollout.log_ratio.to("cpu", non_blocking=True)
-        valid = iteration.rollout.valid.to("cpu", non_blocking=True)
+        ratios = rollout.log_ratio.exp().where(rollout.valid, 0).to("cpu", non_blocking=True)
         scalars = iteration.scalars  # this waits for the copies above too
         check_finite(iteration, scalars, state["agent"])
         every = args.eval_every or args.total_timesteps / 5
         due = folder.step // every < step // every and step < args.total_timesteps
-        folder.keep(state | {"global_step": step, "gain": iteration.rate_factor})
+        folder.keep(global_step=step, gain=gain, **state)
         self.sound = True
 
         scalars = measured(scalars, self.pools, args, began)
         self.speeds.append(scalars["charts/SPS"])
         with shared_errors():
-            self.report.iteration(step, scalars, log_ratios[valid].exp())
+            self.report.iteration(step, scalars, ratios[ratios > 0])
             if due or perf_counter() - folder.saved_at > CHECKPOINT_SECONDS:
                 folder.save()
-            if due and self.spare_envs and not self.signal:
+            if due and folder.spare_envs and not self.signal:
                 scalars |= self.report.evaluation(step, folder.evaluate(closing=False))
-        return scalars | {"global_step": step}
+        return dict(scalars, global_step=step)
 
     def snapshot(self, wait: bool = True) -> Checkpoint:
-        live = {"agent": self.agent.state_dict(), "optimizer": self.optimizer.state_dict()}
+        live = dict(agent=self.agent.state_dict(), optimizer=self.optimizer.state_dict())
         return tree_map_only(Tensor, lambda x: x.to("cpu", copy=True, non_blocking=not wait), live)
 
     def agree_to_stop(self, wish: bool) -> bool:
@@ -1177,47 +1194,53 @@ class Run:
     def stop(self) -> None:
         self.agree_to_stop(True)
         if self.sound:  # the caller may have changed it since
-            self.folder.keep(self.snapshot())
+            self.folder.keep(**self.snapshot())
 
     def on_signal(self, number: int, frame: object) -> None:
         """Stop at once, even if an environment hangs. Under torchrun, stop after the iteration."""
         saving = self.signal and self.folder.unsaved  # a second signal lets the save end
         self.signal = number
-        if not (saving or dist.is_initialized()):
+        if not (saving or distributed()):
             raise KeyboardInterrupt
 
     def closing_scores(self) -> Info | None:
         """None if there was nothing left to train, and the saved summary has the scores."""
         if not self.speeds and self.summary.get("eval_episodes", -1) >= self.args.eval_episodes:
-            fix = "raise --total-timesteps, or start anew with --init-from"
-            say(f"{self.folder.path} is finished at step {self.folder.step:,}: {fix}")
+            say(
+                f"{self.folder.path} is finished at step {self.folder.step:,}: "
+                "raise --total-timesteps, or start anew with --init-from"
+            )
             return None
-        return {} if self.signal else self.folder.evaluate(True, keep_best=self.spare_envs)
+        return {} if self.signal else self.folder.evaluate(closing=True)
 
-    def summarise(self, scores: Info | None, seconds: float) -> None:
-        step = self.folder.step
-        self.report.close(step, scores or {})
-        if self.signal and step:
-            say(f"stopped at step {step:,}: go on with --resume {self.folder.path}")
-        if scores is None or (self.signal and not self.speeds):
+    def summarise(self, scores: Info, seconds: float) -> None:
+        """Write summary.json, and any film."""
+        folder = self.folder
+        if self.signal and folder.step:
+            say(f"stopped at step {folder.step:,}: go on with --resume {folder.path}")
+        if self.signal and not self.speeds:
             return
         # The first iteration includes compiling.
         speeds = self.speeds[1:] or self.speeds or [self.summary.get("steps_per_second", 0)]
-        about = {
-            "global_step": step,
-            "steps_per_second": statistics.harmonic_mean(speeds),
-            "seconds": seconds,
-            "device": self.optimizer.learning_rate.device.type,
-            "args": self.folder.latest["args"],
-        }
-        text = json.dumps(NO_SCORES | scores | about, indent=2)
-        write_atomically(self.folder.path / "summary.json", text.encode())
-        self.summary = json.loads(text)
+        summary = dict(
+            NO_SCORES | scores,
+            global_step=folder.step,
+            steps_per_second=harmonic_mean(speeds),
+            seconds=seconds,
+            device=pick_device(self.args),
+            args=folder.latest["args"],
+        )
+        text = dumps(summary, indent=2)
+        write_atomically(folder.path / "summary.json", text.encode())
+        self.summary = loads(text)
+        if self.args.capture_video and leads() and not self.signal:
+            video = film(folder.latest, self.args, folder.eval_envs)
+            write_atomically(folder.path / "video.gif", video)
 
 
 def catch_signals(handler: Function, cleanup: ExitStack) -> None:
     """Until `cleanup` ends, handle Ctrl-C and the signals by which a scheduler ends a job."""
-    for name in ["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"]:
+    for name in "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2":
         with suppress(AttributeError, ValueError):  # Windows lacks some; only the main thread may
             number = getattr(signal, name)
             if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
@@ -1225,11 +1248,11 @@ def catch_signals(handler: Function, cleanup: ExitStack) -> None:
 
 
 def check_finite(iteration: Iteration, scalars: Scalars, weights: Info) -> None:
-    everything = torch.cat([x.flatten() for x in weights.values()])
+    everything = cat([x.flatten() for x in weights.values()])
     # An action's bounds are among them, and may be infinite.
-    if everything.isnan().any() or not math.isfinite(sum(scalars.values())):
+    if everything.isnan().any() or not isfinite(sum(scalars.values())):
         rollout = iteration.rollout
-        inputs = [rollout.obs, rollout.reward, rollout.target]
+        inputs = rollout.obs, rollout.reward, rollout.target
         sound = all(x[rollout.valid].isfinite().all() for x in inputs)
         cause = "the loss: lower --learning-rate" if sound else "the environment: check it"
         raise RunError(f"step {iteration.step}: NaN or infinity from {cause}. This was not saved")
@@ -1239,8 +1262,13 @@ class RunError(ValueError):
     """A run cannot start or go on. The message names the cause and the fix."""
 
 
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise RunError(message)
+
+
 @contextmanager
-def explained(cause: str, fix: str, kind: type[Exception] = Exception) -> Iterator[None]:
+def explained(cause: str, fix: str, kind: Any = Exception) -> Block:
     """Turn an error of this kind into a RunError of one line."""
     try:
         yield
@@ -1258,14 +1286,13 @@ SCRIPT = "ppo_continuous"
 DEFAULT_TASK = "Pendulum-v1"
 
 
-def default_table(args: Args, task: Task, family: str) -> list[tuple[object, Info]]:
+def default_table(args: Args, task: Task, family: str) -> list:
     """What each None in `Args` becomes, as rows of (when, values). Later rows override earlier."""
     actions = Actions(**task.actions)
     return [
         (True, dict(num_envs=1024, batch=16384, minibatch=1024, update_epochs=6)),
         (True, dict(hidden_sizes=(128, 64), learning_rate=1e-3, adaptive_kl=0.03)),
-        (True, dict(gamma=0.995, gae_lambda=0.95, fence_coef=1.0)),
-        (True, dict(optimizer="muon", vf_coef=0.5)),
+        (True, dict(gamma=0.995, gae_lambda=0.95, vf_coef=0.5, fence_coef=1.0, optimizer="muon")),
         # Entropy sums over an action's parts, so dividing makes the bonus alike in every task.
         (True, dict(ent_coef=0.06 / actions.outputs)),
         (not actions.bounded.all(), dict(fence_coef=0.0)),  # then any mean and σ may be needed
@@ -1288,38 +1315,47 @@ def default_table(args: Args, task: Task, family: str) -> list[tuple[object, Inf
 # >>>
 
 
-def prepare(args: Args, make_envs: MakeEnvs, eval_envs: MakeEnvs) -> tuple[Settings, Checkpoint]:
+def prepare(args: Args, make_envs: MakeEnvs, eval_envs: MakeEnvs) -> Plan:
     """Check everything, and return the settings to use and the checkpoint to start from."""
     asked, saved = recall(args)
-    if saved.get("own_envs") and not (make_envs or (args.init_from and args.env_id)):
-        raise RunError("the saved run had its own environments: call train with make_envs")
+    require(
+        make_envs or (args.init_from and args.env_id) or not saved.get("own_envs"),
+        "the saved run had its own environments: call train with make_envs",
+    )
     if make_envs and type(args) is Args:  # a subclass may hand them to make_envs itself
-        if args.env_kwargs:
-            raise RunError("env_kwargs cannot reach make_envs: drop them, and pass them in there")
+        require(not args.env_kwargs, "env_kwargs cannot reach make_envs: pass them in there")
         asked.env_kwargs = {}
     asked.env_id = asked.env_id or ("custom" if make_envs else DEFAULT_TASK)
     asked.run_dir = choose_folder(asked, saved)
     if isinstance(make_envs, VectorEnv):
         asked.num_envs = make_envs.num_envs * ranks()
-        if args.num_envs not in (None, asked.num_envs) or (args.eval_every and not eval_envs):
-            cause = f"the {asked.num_envs} environments are built, and busy until the end"
-            raise RunError(f"{cause}: drop num_envs and eval_every")
+        require(
+            args.num_envs in (None, asked.num_envs) and (eval_envs or not args.eval_every),
+            f"the {asked.num_envs} environments are built, and busy until the end: "
+            "drop num_envs and eval_every",
+        )
     task = find_task(asked, make_envs, saved)
     goes_on = asked.resume or asked.evaluate
     start = saved if goes_on else new_start(asked, make_envs, task, saved)
     used = settle(asked, task, family_of(asked, make_envs), start)
     if not asked.evaluate:
         check_device(used)
-        check_sizes(used, task, own_envs=bool(make_envs))
+        check_sizes(used, task, make_envs)
 
-    settings = asdict(used) | dict.fromkeys(["resume", "init_from", "evaluate"])
-    for name, value in saved["args"].items() if asked.resume else []:
+    settings = dict(asdict(used), resume=None, init_from=None, evaluate=None)
+    for name, value in saved["args"].items() if asked.resume else ():
         if value != settings[name]:
             say(f"{flag_of(name)} changes from {value!r} to {settings[name]!r}")
-    start = {key: x for key, x in start.items() if not key.startswith("best_")}
-    start |= {"format": FORMAT, "script": SCRIPT, "args": settings, "task": task._asdict()}
-    start["own_envs"] = bool(make_envs)
-    start["derived"] = [name for name, value in asdict(asked).items() if value is None]
+    start.pop("best_return", None)
+    start.pop("best_episodes", None)
+    start.update(
+        format=FORMAT,
+        script=SCRIPT,
+        args=settings,
+        derived=[name for name, x in asdict(asked).items() if x is None],
+        task=task._asdict(),
+        own_envs=bool(make_envs),
+    )
     with seeded(used.seed, WEIGHTS):
         start["agent"] = restore_agent(start, add_missing=not goes_on).state_dict()
     if used.capture_video:  # find out now, not after training
@@ -1338,34 +1374,37 @@ def new_start(args: Args, make_envs: MakeEnvs, task: Task, saved: Checkpoint) ->
     """The checkpoint of step 0. It has no weights yet, but for those of --init-from."""
     weights = saved.get("agent", {})
     if saved:
-        if task.shown() != find_task(args, make_envs, {}).shown():
-            raise RunError("the saved actor saw other parts of the observation: drop --init-from")
+        require(
+            task.shown() == find_task(args, make_envs, {}).shown(),
+            "the saved actor saw other parts of the observation: drop --init-from",
+        )
         before = saved["args"]
         if make_envs or (args.env_id, args.env_kwargs) != (before["env_id"], before["env_kwargs"]):
             # The rewards may now have another scale, and V would take very long to unlearn its own.
             stale = "networks.value_norm", "networks.critic.head"
             weights = {name: x for name, x in weights.items() if not name.startswith(stale)}
-    return {"global_step": 0, "gain": 1.0, "split_above": Optimizer.split_above, "agent": weights}
+    return dict(global_step=0, gain=1.0, split_above=Optimizer.split_above, agent=weights)
 
 
 def settle(asked: Args, task: Task, family: str, start: Checkpoint) -> Any:
     """Fill in what was left at None, and round the budget. No value depends on the machine."""
     values = with_defaults(asked, task, family)
     if saved := start.get("args"):  # keep each saved default, unless a changed flag moves it
-        given_then = saved | dict.fromkeys(start["derived"], None)
-        given_then["total_timesteps"] = asked.total_timesteps  # a longer run keeps its sizes
+        given_then = saved | dict.fromkeys(start["derived"])
+        del given_then["total_timesteps"]  # a longer run keeps its sizes
         defaults_then = with_defaults(replace(asked, **given_then), task, family)
         for name in start["derived"]:
             if getattr(asked, name) is None and defaults_then.get(name) == values.get(name):
                 values[name] = saved[name]
-    batch = values["num_envs"] * values["num_steps"]
-    left = max(0, asked.total_timesteps - start["global_step"])
-    values["total_timesteps"] = start["global_step"] + ceil(left / batch) * batch
-    return replace(asked, **values)
+    used: Any = replace(asked, **values)
+    batch = used.num_envs * used.num_steps
+    step = start["global_step"]
+    used.total_timesteps = step + ceil(max(0, asked.total_timesteps - step) / batch) * batch
+    return used
 
 
 def with_defaults(args: Args, task: Task, family: str) -> Info:
-    values: Info = {"exp_name": SCRIPT}
+    values: Info = dict(exp_name=SCRIPT)
     for applies, row in default_table(args, task, family):
         if applies:
             values |= row
@@ -1383,35 +1422,42 @@ def with_defaults(args: Args, task: Task, family: str) -> Info:
     return values
 
 
-def recall(unchecked: Args) -> tuple[Any, Checkpoint]:
+def recall(unchecked: Args) -> Plan:
     """The checked settings, on top of those of the saved run that they name; and its checkpoint."""
     args = checked(unchecked)
     if args.resume and args.run_dir and same_place(args.resume, args.run_dir):
         # A scheduler may run one command again and again: it starts the run, or goes on with it.
-        started = Path(args.resume, CHECKPOINT).expanduser().exists()
+        started = exists(checkpoint_in(args.resume))
         setattr(args, "init_from" if started else "resume", None)
-    if args.init_from and (args.resume or args.evaluate):
-        raise RunError("--init-from starts a new run: drop it, or drop --resume and --evaluate")
-    if not (source := args.evaluate or args.resume or args.init_from):
+    source = args.evaluate or args.resume
+    require(
+        not (source and args.init_from),
+        "--init-from starts a new run: drop it, or drop --resume and --evaluate",
+    )
+    if not (source or args.init_from):
         return args, {}
-    saved = read_checkpoint(source)
+    saved = read_checkpoint(source or args.init_from)
     kept = saved["args"] | dict.fromkeys(saved["derived"])
-    if chosen(args).get("hidden_sizes") not in (None, saved["args"]["hidden_sizes"]):
-        raise RunError("a saved network cannot change its shape: drop --hidden-sizes")
-    args.hidden_sizes = saved["args"]["hidden_sizes"]
+    sizes = saved["args"]["hidden_sizes"]
+    require(
+        chosen(args).get("hidden_sizes") in (None, sizes),
+        "a saved network cannot change its shape: drop --hidden-sizes",
+    )
+    args.hidden_sizes = sizes
     args.env_id = chosen(args).get("env_id") or kept["env_id"]
-    if args.env_id == kept["env_id"] or not args.init_from:
+    if source or args.env_id == kept["env_id"]:
         args.env_kwargs = kept["env_kwargs"] | args.env_kwargs
-    if args.init_from:
+    if not source:
         return args, saved
-    if unknown := ", ".join(kept.keys() - vars(args).keys()):
-        raise RunError(f"the checkpoint also has {unknown}: open it with the script that saved it")
+    unknown = ", ".join(kept.keys() - vars(args))
+    require(
+        not unknown, f"the checkpoint also has {unknown}: open it with the script that saved it"
+    )
     del kept["run_dir"]  # the folder may have moved
     if args.learning_rate is not None:  # a new rate is not adapted, unless that is asked for too
         kept["adaptive_kl"] = None
     if args.evaluate:
-        kept["eval_episodes"] = kept["eval_episodes"] or Args.eval_episodes
-        kept["capture_video"] = False
+        kept.update(eval_episodes=kept["eval_episodes"] or Args.eval_episodes, capture_video=False)
     return replace(args, **kept | chosen(args)), saved
 
 
@@ -1420,8 +1466,11 @@ def chosen(args: Any) -> Info:
     values = asdict(args)
     # To name every field, as tyro or a config file does, says nothing about any one of them.
     named = args.named if len(args.named) < len(values) else ()
-    defaults = {field.name: field.default for field in fields(args)}
-    return {name: x for name, x in values.items() if name in named or x != defaults[name]}
+    return {
+        name: x
+        for name, x in values.items()
+        if name in named or x != getattr(type(args), name, None)
+    }
 
 
 def remember_names(kind: type, *_: object, **given: object) -> Any:
@@ -1434,20 +1483,23 @@ def remember_names(kind: type, *_: object, **given: object) -> Any:
 Args.__new__ = remember_names  # type: ignore[method-assign, assignment]
 
 
-def checked(given: Args) -> Args:
+def checked(given: Args) -> Any:
     """The one door for settings. Returns a copy with each value converted to its field's type."""
     args = copy(given)
     for name, kind in get_type_hints(type(args), include_extras=True).items():
-        flag = flag_of(name)
         value = getattr(args, name)
         if name in ("hidden_sizes", "log_info") and value is not None:
             value = tuple(np.array(value, object).flat)  # so that a lone value works too
-        value = plain(value.strip() if isinstance(value, str) else value, flag)
+        with explained(
+            f"{flag_of(name)} cannot be saved",
+            "give numbers, text and lists, or build the environments in make_envs",
+        ):
+            value = plain(value.strip() if isinstance(value, str) else value)
         try:
             setattr(args, name, TypeAdapter(kind).validate_python(value))
         except ValidationError as error:
             rule = re.sub(r"^(Value error, )?\w+ should", "it must", error.errors()[0]["msg"])
-            raise RunError(f"{flag} is {value!r}: {rule}") from None
+            raise RunError(f"{flag_of(name)} is {value!r}: {rule}") from None
     return args
 
 
@@ -1455,20 +1507,19 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def plain(value: Any, flag: str) -> Any:
+def plain(value: Any) -> Any:
     """The value in Python's own types, which a checkpoint gives back exactly."""
     value = as_python(value)
     if isinstance(value, dict):
-        return {plain(key, flag): plain(x, flag) for key, x in value.items()}
-    if isinstance(value, list | tuple):
-        items = [plain(x, flag) for x in value]
-        return items if isinstance(value, list) else tuple(items)
+        return dict(map(plain, value.items()))
+    for kind in list, tuple:
+        if isinstance(value, kind):
+            return kind(map(plain, value))
+    if isinstance(value, PathLike):
+        return fspath(value)
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    fix = "give numbers, text and lists, or build the environments in make_envs"
-    raise RunError(f"{flag} holds a {type(value).__name__}, which cannot be saved: {fix}")
+    raise TypeError(f"it holds a {type(value).__name__}")
 
 
 def as_python(value: Any) -> Any:
@@ -1479,14 +1530,15 @@ def as_python(value: Any) -> Any:
 def parse_number(value: Any) -> Any:
     """Text such as 1e6, 1_000_000 or 1M becomes its number."""
     text = str(value).strip().lower()
-    power = {"k": "e3", "m": "e6", "b": "e9"}.get(text[-1:])
-    if type(number := parse_value(text[:-1] + power if power else text)) not in (int, float):
+    power = dict(k="e3", m="e6", b="e9").get(text[-1:])
+    number = parse_value(text[:-1] + power if power else text)
+    if type(number) not in (int, float):
         raise ValueError("it should be a number, such as 0.5, 1000000, 1e6 or 1M")
     return number
 
 
 # The types in `Args`. pydantic checks each Field, and tyro reads a flag's words by each spec.
-WORD = Spec(1, "NUMBER", lambda words: parse_number(words[0]), np.isscalar, lambda x: [str(x)])
+WORD = Spec(1, "NUMBER", lambda words: parse_number(*words), np.isscalar, lambda x: [str(x)])
 WORDS = Spec("*", "KEY VALUE ...", lambda words: parse_pairs(words), lambda _: True, list)
 Whole = Annotated[int, BeforeValidator(parse_number), WORD]
 Real = Annotated[float, BeforeValidator(parse_number), WORD, Field(allow_inf_nan=False)]
@@ -1502,48 +1554,54 @@ T = TypeVar("T")
 Auto = Annotated[T | None, tyro.conf.arg(help_behavior_hint="")]  # its comment gives the default
 
 
-def check_sizes(args: Settings, task: Task, own_envs: bool) -> None:
+def check_sizes(args: Settings, task: Task, make_envs: MakeEnvs) -> None:
     """Refuse sizes that cannot work, or that would not fit in memory."""
-    batch = args.num_envs * args.num_steps
-    if args.num_minibatches > batch:
-        raise RunError(f"a batch has {batch} samples: --num-minibatches must be at most that")
-    if not (args.hidden_sizes or task.images):
-        raise RunError("--hidden-sizes is empty: it must have a width for each layer, as in 64 64")
-    if args.num_envs < ranks():
-        raise RunError(f"each of {ranks()} processes needs an environment: raise --num-envs")
-    device = pick_device(args)
-    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
+    envs = args.num_envs
+    steps = args.num_steps
+    minibatch = envs * steps / args.num_minibatches
+    require(
+        minibatch >= 1, f"a batch has {envs * steps} samples: --num-minibatches must be no more"
+    )
+    require(
+        args.hidden_sizes or task.images,
+        "--hidden-sizes is empty: it must have a width for each layer, as in 64 64",
+    )
+    require(envs >= ranks(), f"each of {ranks()} processes needs an environment: raise --num-envs")
+    room = cuda.mem_get_info()[0] if on_gpu(args) else free_memory()
 
     env_bytes = 0.0
-    if not own_envs and args.num_envs > 64:  # build 8 of them, to measure one
+    if envs > 64 and not make_envs:  # build 8 of them, to measure one
         libc("malloc_trim", 0)  # free spare memory, so that theirs shows as growth
-        before = psutil.Process().memory_info().rss
+        before = Process().memory_info().rss
         with seeded(0), open_envs(args, None, 8, 0, task):
-            env_bytes = max(0, psutil.Process().memory_info().rss - before) / 8
+            env_bytes = max(0, Process().memory_info().rss - before) / 8
     with torch.device("meta"):  # its tensors have shapes, but take no memory
         layout = tree_map_only(Tensor, lambda x: x.to("meta"), task)
         networks = Agent(layout, args.hidden_sizes).networks
     pixels = sum(networks.pixels)
     # The bytes of a row of the rollout, and of the copies that the normalisers work on.
     row_bytes = 20 * networks.obs_size + (2 if task.as_bytes else 8) * pixels + 128
-    share = (env_bytes / free_memory() + (args.num_steps + 1) * row_bytes / room) / ranks()
+    share = envs / ranks() * (env_bytes / free_memory() + (steps + 1) * row_bytes / room)
+    fewer = int(0.4 * envs / share)  # which leaves room for the networks
+    advice = f"--num-envs {fewer} --num-steps {steps} fits"
+    fix = advice if fewer and steps <= max(envs, 1024) else "lower --num-steps"
+    require(share <= 0.85, f"the environments and their rollout do not fit in memory: {fix}")
+
     # Training holds about 16 copies of each weight, and 3 of each activation of a minibatch.
-    weights = sum(x.numel() for x in networks.parameters())
     activations = sum(len(x) for x in networks.parameters() if x.ndim == 2) + 2 * pixels
-    learning = 4 * (16 * weights + 3 * activations * batch / args.num_minibatches / ranks()) / room
-    if args.num_envs * share > 0.85:
-        fits = int(0.4 / share)  # which leaves room for the networks
-        advice = f"--num-envs {fits} --num-steps {args.num_steps} fits"
-        fix = advice if fits and args.num_steps <= max(args.num_envs, 1024) else "lower --num-steps"
-        raise RunError(f"the environments and their rollout do not fit in memory: {fix}")
-    if args.num_envs * share + learning > 1:
-        causes = f"{task.obs_size:,} inputs and {networks.actor.actions.outputs:,} outputs"
-        fix = "lower --hidden-sizes, raise --num-minibatches, or shrink the spaces"
-        raise RunError(f"the networks, with {causes}, do not fit in memory: {fix}")
+    numbers = 16 * size_of(networks.parameters()) + 3 * activations * minibatch / ranks()
+    require(
+        share + 4 * numbers / room <= 1,
+        f"the networks, with {task.obs_size:,} inputs and {networks.actor.actions.outputs:,} "
+        "outputs, do not fit in memory: "
+        "lower --hidden-sizes, raise --num-minibatches, or shrink the spaces",
+    )
 
 
 # ---- Speed: torch.compile, CUDA graphs and precision ---------------------------------------------
 
+# Trace the gradient into the step's one graph. A sweep may try more shapes than torch's eight.
+TRACING = dict(trace_autograd_ops=True, recompile_limit=256, record_runtime_overhead=False)
 CPU_OPTIONS: Info = {
     "cpp_wrapper": True,  # C++ calls the kernels faster than Python does
     "cpp_cache_precompile_headers": False,  # with so few files to build, that would not pay
@@ -1560,7 +1618,7 @@ GPU_OPTIONS = {
 
 FULLGRAPH = True  # refuse a step that does not compile into one graph. Without it, steps run slower
 # How generated code is called. `FastEpoch` steps in here, after torch.compile has made its checks.
-CALLER: ContextVar[Function] = ContextVar("CALLER", default=operator.call)
+CALLER: Any = ContextVar("CALLER", default=call)
 
 
 def accelerator(args: Settings, networks: ActorCritic, cleanup: ExitStack) -> Fast:
@@ -1571,24 +1629,21 @@ def accelerator(args: Settings, networks: ActorCritic, cleanup: ExitStack) -> Fa
     """
     if not args.compile:
         return lambda function: function
-    on_gpu = networks.device.type == "cuda"
-    size = sum(x.numel() for x in networks.parameters())
+    size = size_of(networks.parameters())
     # A thread pays off only for about 2²⁶ multiplications a step. Idle ones spin, and slow others.
     work = size * args.num_envs * args.num_steps / args.num_minibatches / ranks()
-    threads = torch.get_num_threads()
+    threads = get_num_threads()
     useful = threads if networks.pixels else min(threads, ceil(work / 2**26))
     weights = weights_by_learner(networks)
-    separate = weights.keys() == {"actor", "critic"} and not (on_gpu or dist.is_initialized())
+    separate = weights.keys() == {"actor", "critic"} and not (on_gpu(args) or distributed())
     side_by_side = separate and FULLGRAPH and useful <= 2 <= threads
     cleanup.enter_context(torch_threads(1 if side_by_side else useful))
-    # Trace the gradient into the step's one graph. A sweep may try more shapes than torch's eight.
-    tracing = dict(trace_autograd_ops=True, recompile_limit=256, record_runtime_overhead=False)
-    cleanup.enter_context(torch._dynamo.config.patch(tracing))
+    cleanup.enter_context(torch._dynamo.config.patch(TRACING))
     cleanup.callback(cuda_graph_of.cache_clear)
     # Only a large network's sums are so long that they are worth a second kernel.
-    wanted = GPU_OPTIONS | {"split_reductions": size > 2**16} if on_gpu else CPU_OPTIONS
-    options = {name: x for name, x in wanted.items() if name in torch._inductor.list_options()}
-    record = on_gpu and args.cuda_graphs and FULLGRAPH
+    wanted = dict(GPU_OPTIONS, split_reductions=size > 2**16) if on_gpu(args) else CPU_OPTIONS
+    options = {name: wanted[name] for name in torch._inductor.list_options() if name in wanted}
+    record = on_gpu(args) and args.cuda_graphs and FULLGRAPH
 
     @cache
     def fast(function: Function) -> Function:
@@ -1597,7 +1652,7 @@ def accelerator(args: Settings, networks: ActorCritic, cleanup: ExitStack) -> Fa
         often = function in (act, learn)  # for the rest, generating code costs more than it saves
         # Tracing a loop over more than 128 steps would take too long.
         if often or (record and args.num_steps <= 128):
-            how: Info = {"inductor": options if often else None, "record": record}
+            how: Info = dict(inductor=often and options, record=record)
             return torch.compile(
                 function, fullgraph=FULLGRAPH, dynamic=False, backend=backend, options=how
             )
@@ -1606,13 +1661,11 @@ def accelerator(args: Settings, networks: ActorCritic, cleanup: ExitStack) -> Fa
     return fast
 
 
-def backend(graph: Any, examples: list[Any], options: Info) -> Function:
+def backend(graph: Any, examples: list, options: Info) -> Function:
     """Turns what torch.compile traced into fused kernels, into a CUDA graph, or into both."""
     if options["inductor"]:
         graph = torch._inductor.compile(graph, examples, options["inductor"])
-    return lambda *inputs: CALLER.get()(
-        cuda_graph_of(graph) if options["record"] else graph, *inputs
-    )
+    return lambda *x: CALLER.get()(cuda_graph_of(graph) if options["record"] else graph, *x)
 
 
 class FastEpoch:
@@ -1623,135 +1676,126 @@ class FastEpoch:
     And generated code lets go of Python's lock, so the actor can learn beside the critic.
     """
 
-    def __init__(self, weights: dict[str, list[Tensor]], apart: bool, cleanup: ExitStack) -> None:
+    def __init__(self, weights: Weights, apart: bool, cleanup: ExitStack):
         self.weights = weights
         self.apart = apart  # whether the critic learns on a second thread
-        self.last_calls: dict[Names, list[Any]] = {}  # the generated function and its inputs
-        self.thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
-        cleanup.enter_context(self.thread)
+        self.last_calls: dict = {}  # the ids of a generated function and its inputs
+        thread = ThreadPoolExecutor(1, initializer=partial(set_num_threads, 1))
+        self.submit = cleanup.enter_context(thread).submit
 
     def __call__(self, gradient_step: Function, minibatches: Tensors) -> Log:
+        begin = partial(self.begin, gradient_step, minibatches)
         if not self.apart:
-            finish = self.begin(gradient_step, minibatches, *self.weights)
-            return finish()
-        finish_actor = self.begin(gradient_step, minibatches, "actor")
-        finish_critic = self.begin(gradient_step, minibatches, "critic")
+            return begin(*self.weights)()
+        finish_actor = begin("actor")
+        finish_critic = begin("critic")
         if self.apart:  # `begin` has found no reason against it
-            future = self.thread.submit(finish_critic)
-            finish_critic = future.result
-        actor = finish_actor()
-        critic = finish_critic()
-        return Log(actor.names + critic.names, torch.cat([actor.values, critic.values]))
+            finish_critic = self.submit(finish_critic).result
+        names, values = zip(finish_actor(), finish_critic())
+        return Log(sum(names, []), cat(values))
 
     def begin(self, gradient_step: Function, minibatches: Tensors, *learners: str) -> Function:
         """Take the steps that need checking, and return a function that takes the others."""
         logs: list[Log] = []
-        repeated: list[Any] = []  # a call like the last one, with None in place of its rows
+        repeated: list = []  # a call like the last one, with None in place of its rows
 
         def call_unless_repeated(function: Function, *inputs: Tensor) -> Any:
-            rows = minibatches[len(logs)]
-            call = [function, *[None if x is rows else x for x in inputs]]
-            if same_objects(call, self.last_calls.get(learners, [])):
-                repeated.extend(call)
+            this = [None if x is rows else x for x in (function, *inputs)]
+            identity = list(map(id, this))
+            if identity == self.last_calls.get(learners):
+                repeated.extend(this)
                 return [None]  # `finish` takes this step, so nothing reads this result
-            generator = torch.get_rng_state()
+            generator = get_rng_state()
             outputs = function(*inputs)
-            drew_noise = not generator.equal(torch.get_rng_state())
             others = {x for name in self.weights.keys() - learners for x in self.weights[name]}
-            if drew_noise or others.intersection(inputs):  # two threads would then race
-                self.apart = False
+            # Two threads would race if a step drew noise, or read the other's weights.
+            self.apart &= generator.equal(get_rng_state()) and others.isdisjoint(inputs)
             if len(outputs) == 1:  # the log. Any more would be for Python code, which must run
-                self.last_calls[learners] = call
+                self.last_calls[learners] = identity
             return outputs
 
-        with ExitStack() as restore:
-            restore.callback(CALLER.reset, CALLER.set(call_unless_repeated))
-            for rows in minibatches:
-                log = gradient_step(rows, learners)
-                if repeated:
-                    break
-                logs.append(log)
+        context = copy_context()
+        context.run(CALLER.set, call_unless_repeated)
+        for rows in minibatches:
+            log = context.run(gradient_step, rows, learners)
+            if repeated:
+                break
+            logs.append(log)
 
         @torch.no_grad()
         def finish() -> Log:
             for rows in minibatches[len(logs) :]:
-                inputs = [rows if x is None else x for x in repeated[1:]]
-                logs.append(Log(log.names, *repeated[0](*inputs)))
+                this: list = [rows if x is None else x for x in repeated]
+                logs.append(Log(log.names, *call(*this)))
             return added_up(logs)
 
         return finish
 
 
-def same_objects(first: list[Any], second: list[Any]) -> bool:
-    return [*map(id, first)] == [*map(id, second)]
-
-
-class CudaGraph:
+@cache  # torch keeps compiled functions, but a run frees its graphs by clearing this
+def cuda_graph_of(function: Function) -> Function:
     """Records a function's GPU kernels once, then launches them all with one call.
 
     Small networks wait on launches, not on arithmetic. A replay uses the memory that it recorded,
     so an input that comes from other memory is copied in, and each result is copied out.
     """
+    stream = cuda.Stream()  # recording needs a stream of its own
+    graph: Any = None
+    inputs: Tensors = []
+    outputs: Tensors = []
+    written: list = []  # whether the function changes each input
+    copied = set()  # the inputs that have a copy here
+    calls = 0  # since an input last moved
 
-    def __init__(self, function: Function) -> None:
-        self.function = function
-        self.stream = torch.cuda.Stream()  # recording needs a stream of its own
-        self.inputs: list[Tensor] = []
-        self.written: list[bool] = []  # whether the function changes each input
-        self.copied: set[int] = set()  # the inputs that have a copy here
-        self.calls = 0  # since an input last moved
-
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        self.inputs = self.inputs or list(inputs)
-        for i, x in enumerate(inputs):
-            if i in self.copied:
-                self.inputs[i].copy_(x)
-            elif x.data_ptr() != self.inputs[i].data_ptr():  # it has moved, so start again
-                self.inputs[i] = x
-                self.calls = 0
-                if not self.written[i]:  # it may move at every call, so give it a place here
-                    self.inputs[i] = x.clone()
-                    self.copied.add(i)
-        self.calls += 1
-        if self.calls <= 3:  # ordinary calls, as torch advises: kernels compile, libraries start
-            versions = [x._version for x in self.inputs]
-            self.outputs = self.function(*self.inputs)
-            self.written = [x._version != v for x, v in zip(self.inputs, versions, strict=True)]
-        if self.calls == 4:  # recording runs nothing, so the replay below is this call's step
-            self.graph = torch.cuda.CUDAGraph()
+    def replay(*given: Tensor) -> Tensors:
+        nonlocal graph, inputs, outputs, written, calls
+        inputs = inputs or list(given)
+        for i, x in enumerate(given):
+            if i in copied:
+                inputs[i].copy_(x)
+            elif x.data_ptr() != inputs[i].data_ptr():  # it has moved, so start again
+                calls = 0
+                if not written[i]:  # it may move at every call, so give it a place here
+                    x = x.clone()
+                    copied.add(i)
+                inputs[i] = x
+        calls += 1
+        if calls <= 3:  # ordinary calls, as torch advises: kernels compile, libraries start
+            versions = [x._version for x in inputs]
+            outputs = function(*inputs)
+            written = [x._version != before for x, before in zip(inputs, versions)]
+        if calls == 4:  # recording runs nothing, so the replay below is this call's step
+            graph = cuda.CUDAGraph()
             # "thread_local" lets other threads, such as NCCL's, use the GPU meanwhile.
-            with torch.cuda.graph(self.graph, None, self.stream, capture_error_mode="thread_local"):
-                self.outputs = self.function(*self.inputs)
-        if self.calls >= 4:
-            self.graph.replay()
-        return [x.clone() for x in self.outputs]
+            with cuda.graph(graph, None, stream, capture_error_mode="thread_local"):
+                outputs = function(*inputs)
+        if calls >= 4:
+            graph.replay()
+        return [x.clone() for x in outputs]
+
+    return replay
 
 
-cuda_graph_of = cache(CudaGraph)  # torch keeps compiled functions, but a run frees its graphs
-
-
-def set_precision(args: Settings, device: torch.device, cleanup: ExitStack) -> bool:
+def set_precision(args: Settings, cleanup: ExitStack) -> bool:
     """Choose how products are computed. Returns whether a CPU should do so in bfloat16."""
 
     def change(owner: object, name: str, value: object) -> None:
         cleanup.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
-    backends: Any = torch.backends
     change(backends.cudnn, "deterministic", args.torch_deterministic)
-    if device.type == "cuda":
+    if on_gpu(args):
         matmul = backends.cuda.matmul
         if matmul.fp32_precision != "tf32":
             change(matmul, "fp32_precision", matmul.fp32_precision)
             change(matmul, "allow_tf32", True)  # sets fp32_precision too: the two must agree
         return False
-    cpu = torch.cpu.get_capabilities()
-    has_bf16 = bool(cpu.get("avx512_bf16"))
-    if has_bf16 and not (args.bf16 or cpu.get("amx_bf16")) and args.optimizer == "adam":
+    has = torch.cpu.get_capabilities().get
+    if has("avx512_bf16") and not (args.bf16 or has("amx_bf16")) and args.optimizer == "adam":
         # Asking for bf16 sends products to oneDNN, which on AMD's CPUs is twice as fast as MKL.
         # Without AMX they still run in float32. Muon's many small products would get slower.
-        change(backends.mkldnn.matmul, "fp32_precision", "bf16")
-    return has_bf16 and args.bf16
+        change(backends.mkldnn.matmul, "fp32_precision", "bf16")  # type: ignore[attr-defined]
+    return args.bf16 and has("avx512_bf16", False)
 
 
 # ---- The machine: cores, memory, seeds and torchrun ----------------------------------------------
@@ -1759,112 +1803,115 @@ def set_precision(args: Settings, device: torch.device, cleanup: ExitStack) -> b
 ONE_RUN = threading.RLock()  # runs share torch's generators and settings, so threads take turns
 
 
-def enter_process(args: Args, cleanup: ExitStack) -> torch.device:
+def enter_process(args: Args, cleanup: ExitStack) -> None:
     """Take the device and the cores, and join torchrun's other ranks, until `cleanup` ends."""
     cleanup.enter_context(ONE_RUN)
     cleanup.callback(libc, "malloc_trim", 0)  # hand back what the run has freed
-    threads = torch.get_num_threads()
-    device = pick_device(checked(args))
-    on_gpu = device.type == "cuda"
-    if on_gpu:
-        cleanup.enter_context(torch.cuda.device(device))
-    if int(os.getenv("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+    threads = get_num_threads()
+    gpu = on_gpu(args)
+    if gpu:
+        require(
+            ranks_here() <= cuda.device_count(),
+            "each rank needs a GPU of its own: lower --nproc-per-node",
+        )
+        cleanup.enter_context(cuda.device(int(getenv("LOCAL_RANK", cuda.current_device()))))
+    if int(getenv("WORLD_SIZE", 1)) > 1 and not distributed():
         store, number, world = next(dist.rendezvous("env://"))
         # After a restart the store still holds the dead ranks' addresses, so use new keys.
         starts = store.add(f"starts of rank {number}", 1)
         store = dist.PrefixStore(f"start {starts}", store)
         with polite_workers():
             wait = timedelta(days=1)  # for rank 0, while it evaluates
-            dist.init_process_group("nccl" if on_gpu else "gloo", None, wait, world, number, store)
+            dist.init_process_group("nccl" if gpu else "gloo", None, wait, world, number, store)
         # End the group, or Python's exit may crash. But not after an error on NCCL: that can hang.
-        cleanup.push(lambda error, *_: None if error and on_gpu else dist.destroy_process_group())
+        cleanup.push(lambda error, *_: None if error and gpu else dist.destroy_process_group())
         threads = cores()  # torchrun would leave each rank one thread
     cleanup.enter_context(torch_threads(min(cores(), threads)))
-    return device
 
 
-def prepare_together(
-    args: Args, make_envs: MakeEnvs, eval_envs: MakeEnvs
-) -> tuple[Settings, Checkpoint]:
+def prepare_together(args: Args, make_envs: MakeEnvs, eval_envs: MakeEnvs) -> Plan:
     """Rank 0 decides, and all start from its checkpoint or raise its error."""
     # Each torchrun has a log folder of a random name, and in it one for each attempt at the job.
-    launch, _, attempt = os.getenv("TORCHELASTIC_ERROR_FILE", "").rpartition("attempt_")
-    launches = [*filter(None, gather(launch))]
+    launch, _, attempt = getenv("TORCHELASTIC_ERROR_FILE", "").rpartition("attempt_")
+    launches = list(filter(None, gather(launch)))
     restarted = any(gather(attempt[:1] not in ("", "0")))
     with shared_errors():
         if leads() and restarted and args.run_dir:
             with suppress(RunError):  # nothing was saved before the restart
-                if set(launches) & set(read_checkpoint(args.run_dir).get("launches", [])):
+                if set(launches) & set(read_checkpoint(args.run_dir).get("launches", ())):
                     args = replace(args, resume=args.run_dir)  # the checkpoint is this job's own
-        plan = prepare(args, make_envs, eval_envs) if leads() else None
+        plan = leads() and prepare(args, make_envs, eval_envs)
     used, start = gather(plan)[0]
-    return used, start | {"launches": launches}
+    return used, dict(start, launches=launches)
 
 
-def gather(x: Any) -> list[Any]:
+def gather(x: Any) -> list:
     """Every rank's x."""
     everyones = [x] * ranks()
-    if dist.is_initialized():
+    if distributed():
         dist.all_gather_object(everyones, x)
     return everyones
 
 
 @contextmanager
-def shared_errors() -> Iterator[None]:
+def shared_errors() -> Block:
     """If one rank raises a RunError in here, all do: the others must not be left waiting for it."""
     try:
         yield
     except RunError as error:
         gather(error)
         raise
-    if errors := [*filter(None, gather(None))]:
-        raise errors[0]
+    for failure in filter(None, gather(None)):
+        raise failure
 
 
 def ranks() -> int:
     """How many processes train together."""
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if distributed() else 1
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if distributed() else 0
 
 
 def leads() -> bool:
     """Only rank 0 prints, writes files and evaluates."""
-    return rank() == 0
+    return not rank()
 
 
 def check_device(args: Args) -> None:
     """Refuse a GPU that this torch cannot use, and a machine that lacks what compiling needs."""
-    device = pick_device(args)
-    fix = "install a build of torch for this card, or pass --no-cuda"
-    with explained("torch cannot use the GPU", fix):
-        torch.ones(1, device=device).exp().item()
+    with explained("torch cannot use the GPU", "install a build for this card, or pass --no-cuda"):
+        torch.ones(1, device=pick_device(args)).exp().item()
     if not args.compile:
         return
-    compiler = os.getenv("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
-    needs: Info = {f"a C++ compiler: install {compiler}": shutil.which(compiler)}
-    if device.type == "cuda":
-        compiler = os.getenv("CC") or shutil.which("clang") or "gcc"
-        needs = {f"a C compiler: install {compiler}": shutil.which(compiler)}
-        needs["Triton, and a GPU that it supports: install triton"] = has_triton()
+
+    def need(found: object, what: str) -> None:
+        require(found, f"torch.compile needs {what}, or pass --no-compile")
+
+    if on_gpu(args):
+        compiler = getenv("CC") or which("clang") or "gcc"
+        need(which(compiler), f"a C compiler: install {compiler}")
+        need(has_triton(), "Triton, and a GPU that it supports: install triton")
+    else:
+        compiler = getenv("CXX", dict(darwin="clang++", win32="cl").get(sys.platform, "g++"))
+        need(which(compiler), f"a C++ compiler: install {compiler}")
     header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
-    needs["Python.h: install python3-dev"] = header.exists() or sys.platform != "linux"
-    for need, found in needs.items():
-        if not found:
-            raise RunError(f"torch.compile needs {need}, or pass --no-compile")
-    fix = "set TORCHINDUCTOR_CACHE_DIR to a folder that you can write to, or pass --no-compile"
-    with explained("torch.compile has no cache", fix, OSError):
+    need(exists(header) or sys.platform != "linux", "Python.h: install python3-dev")
+    with explained(
+        "torch.compile has no cache",
+        "set TORCHINDUCTOR_CACHE_DIR to a folder that you can write to, or pass --no-compile",
+        OSError,
+    ):
         __import__("torch._dynamo")  # which makes that folder
 
 
-def pick_device(args: Args) -> torch.device:
-    if not (args.cuda and torch.cuda.is_available()):
-        return torch.device("cpu")
-    if ranks_here() > (gpus := torch.cuda.device_count()):
-        raise RunError(f"each rank needs a GPU, and there are {gpus}: lower --nproc-per-node")
-    return torch.device("cuda", int(os.getenv("LOCAL_RANK", torch.cuda.current_device())))
+def on_gpu(args: Args) -> bool:
+    return args.cuda and cuda.is_available()
+
+
+def pick_device(args: Args) -> str:
+    return "cuda" if on_gpu(args) else "cpu"
 
 
 EVALUATION, TRAINING, WEIGHTS = range(3)  # each purpose draws its own seeds from the run's
@@ -1873,18 +1920,19 @@ EVALUATION, TRAINING, WEIGHTS = range(3)  # each purpose draws its own seeds fro
 @contextmanager
 def seeded(seed: int, *purpose: int) -> Iterator[int]:
     """Seed the global generators for a while, and yield the seed. Environment i takes it + i."""
-    drawn = int(np.random.default_rng([seed, *purpose]).integers(2**30))  # near seeds lie far apart
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(gpus), ExitStack() as restore:
+    drawn = int(np.random.default_rng((seed, *purpose)).integers(2**30))  # near seeds lie far apart
+    gpus = range(cuda.device_count() if cuda.is_initialized() else 0)
+    with fork_rng(gpus), ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
-        for set_seed in (random.seed, np.random.seed, torch.manual_seed):
-            set_seed(drawn)
+        random.seed(drawn)
+        np.random.seed(drawn)
+        manual_seed(drawn)
         yield drawn
 
 
 @contextmanager
-def torch_defaults() -> Iterator[None]:
+def torch_defaults() -> Block:
     """New tensors are float32 on the CPU for a while, whatever the calling program has set."""
     with torch.device("cpu"), ExitStack() as restore:
         restore.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -1898,21 +1946,21 @@ def cores() -> int:
 
 
 def free_memory() -> int:
-    limits = [psutil.virtual_memory().available]
+    free = virtual_memory().available
     with suppress(OSError, ValueError):  # a container may be allowed less
         allowed = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        ours = psutil.Process().memory_info()
-        limits.append(allowed - (ours.rss - ours.shared))
-    return min(limits) // ranks_here()
+        ours = Process().memory_info()
+        free = min(free, allowed - ours.rss + ours.shared)
+    return free // ranks_here()
 
 
 def ranks_here() -> int:
     """How many of torchrun's processes share this machine."""
-    return int(os.getenv("LOCAL_WORLD_SIZE", 1))
+    return int(getenv("LOCAL_WORLD_SIZE", 1))
 
 
 @contextmanager
-def polite_workers() -> Iterator[None]:
+def polite_workers() -> Block:
     """Workers started in here ignore Ctrl-C, and do not preempt the main thread on waking."""
     with ExitStack() as restore:
         with suppress(AttributeError, OSError):
@@ -1927,15 +1975,15 @@ def polite_workers() -> Iterator[None]:
 def libc(name: str, *arguments: int) -> None:
     """Call glibc where there is one."""
     with suppress(AttributeError, OSError, TypeError):
-        getattr(ctypes.CDLL(None), name)(*arguments)
+        getattr(CDLL(None), name)(*arguments)
 
 
 # ---- Spaces: from any observation to a row, and from a sample to any action ----------------------
 
 
-Keys: TypeAlias = list[Any]  # those that lead to one part of a nested observation
-Shape: TypeAlias = list[int]
-Leaves: TypeAlias = list[tuple[Keys, Any]]  # the parts of a nested space
+Keys = list  # those that lead to one part of a nested observation
+Shape = list[int]
+Leaves = list[tuple[Keys, Any]]  # the parts of a nested space
 
 
 class Task(NamedTuple):
@@ -1945,8 +1993,8 @@ class Task(NamedTuple):
     shapes: list[Shape]  # of each part; checkpoints of format 1 do not know them
     images: list[Info]  # the first parts, each as the arguments of `NatureCNN`
     obs_size: int  # numbers in a row
-    seen: tuple[int, int]  # the actor sees fields[start:stop]; the critic sees all
-    unseen: tuple[int, int]  # columns of a row that only the critic sees: (before, after)
+    seen: Sizes  # (start, stop): the actor sees fields[start:stop]; the critic sees all
+    unseen: Sizes  # columns of a row that only the critic sees: (before, after)
     actions: Info  # the action space, as the arguments of `Actions`
 
     @property
@@ -1969,12 +2017,14 @@ class Task(NamedTuple):
 def describe(space: Any, action_space: Any, saved: Task | None) -> Task:
     """Lay out the spaces as a row. For a new run, refuse spaces that could be read two ways."""
     everything = leaves(space, [], strict=not saved)
-    hidden = [part for part in everything if {"critic", "privileged_state"} & {*part[0]}]
-    masks = [part for part in everything if "action_mask" in part[0] and part not in hidden]
-    others = [part for part in everything if part not in masks + hidden]
-    hidden_mask = any("action_mask" in keys for keys, _ in hidden)
-    if not (saved or masks) and (hidden_mask or not others):
-        raise RunError("the actor needs an observation, and any action_mask: move them out to it")
+    hidden = [part for part in everything if {"critic", "privileged_state"} & set(part[0])]
+    shown = [part for part in everything if part not in hidden]
+    masks = masks_in(shown)
+    others = [part for part in shown if part not in masks]
+    require(
+        saved or masks or (others and not masks_in(hidden)),
+        "the actor needs an observation, and any action_mask: move them out to it",
+    )
     # These stay plain numbers, not images or one-hot: masks, and what a saved network took as such.
     as_given = [keys for keys, _ in masks]
     if saved:
@@ -1982,18 +2032,21 @@ def describe(space: Any, action_space: Any, saved: Task | None) -> Task:
     images = [(keys, x) for keys, x in hidden + others if is_image(x) and keys not in as_given]
     parts = images + [part for part in masks + others + hidden if part not in images]  # of a row
     fields = [(keys, [] if keys in as_given else categories(part)) for keys, part in parts]
-    shapes = [[*map(int, part.shape)] for _, part in parts]
-    sizes = [*map(columns_of, fields, shapes)]
+    shapes = [list(map(int, part.shape)) for _, part in parts]
+    sizes = list(map(columns_of, fields, shapes))
     start = sum(part in hidden for part in images)
-    stop = start + len(masks + others)
+    stop = start + len(shown)
     unseen = sum(sizes[:start]), sum(sizes[stop:])
     encoders = [
-        {"low": torch.tensor(x.low), "high": torch.tensor(x.high), "squash": not x.is_bounded()}
-        for _, x in images
+        dict(low=tensor(x.low), high=tensor(x.high), squash=not x.is_bounded()) for _, x in images
     ]
     actions = describe_actions(action_space, [] if saved else masks)
     found = Task(fields, shapes, encoders, sum(sizes), (start, stop), unseen, actions)
     return keep_layout(saved, found) if saved else found
+
+
+def masks_in(parts: Leaves) -> Leaves:
+    return [part for part in parts if "action_mask" in part[0]]
 
 
 def is_image(space: Any) -> bool:
@@ -2007,10 +2060,11 @@ def is_image(space: Any) -> bool:
 
 def categories(space: Any) -> Shape:
     """The range of the values, if they are names and not amounts. Each value gets a column."""
-    if not isinstance(space, Discrete | MultiDiscrete):
-        return []
-    counts = space.n if isinstance(space, Discrete) else space.nvec
-    return [int(np.min(space.start)), int(np.max(np.int64(space.start) + counts))]
+    match space:
+        case Discrete(n=counts) | MultiDiscrete(nvec=counts):
+            start = np.int64(space.start)
+            return [int(start.min()), int((start + counts).max())]
+    return []
 
 
 def columns_of(field: tuple[Keys, Shape], shape: Shape) -> int:
@@ -2022,23 +2076,27 @@ def leaves(space: Any, keys: Keys, strict: bool = False) -> Leaves:
     """The arrays in a nested space, each with the keys that lead to it."""
     if isinstance(space, Dict | Tuple):
         inner = dict(space.items() if isinstance(space, Dict) else enumerate(space))
-        if strict and "critic" in inner and not inner.keys() & {"actor", "policy"}:
-            fix = "call it privileged_state to hide it from the actor, or else give it another name"
-            raise RunError(f"an observation has `critic`, but no `actor` or `policy`: {fix}")
+        require(
+            not strict or "critic" not in inner or inner.keys() & {"actor", "policy"},
+            "an observation has `critic`, but no `actor` or `policy`: "
+            "call it privileged_state to hide it from the actor, or else give it another name",
+        )
         return [leaf for key, part in inner.items() for leaf in leaves(part, [*keys, key], strict)]
-    if not isinstance(space, gym.Space) or space.shape is None:
-        fix = "make that a gymnasium.spaces.Box, or filter it out"
-        raise RunError(f"obs{keys or ''} is a {type(space).__name__} space: {fix}")
+    require(
+        isinstance(space, Space) and space.shape is not None,
+        f"obs{keys or ''} is a {type(space).__name__} space: "
+        "make that a gymnasium.spaces.Box, or filter it out",
+    )
     return [(keys, space)]
 
 
 # <<< Only in this script: its kinds of action.
 def describe_actions(space: Any, masks: Leaves) -> Info:
-    if not (isinstance(space, Box) and space.low.dtype.kind == "f"):
+    if not (isinstance(space, Box) and space.dtype.kind == "f"):
         recipe = "the recipe for Dict and Tuple actions in docs/recipes.md"
         fix = recipe if space.shape is None else "ppo_discrete.py"
         raise RunError(f"{SCRIPT}.py cannot choose actions from {type(space).__name__}: use {fix}")
-    return {"low": torch.tensor(space.low), "high": torch.tensor(space.high)}
+    return dict(low=tensor(space.low), high=tensor(space.high))
 
 
 # >>>
@@ -2046,59 +2104,61 @@ def describe_actions(space: Any, masks: Leaves) -> Info:
 
 def keep_layout(task: Task, found: Task) -> Task:
     """The layout that a network was made for, if the environment still has its spaces."""
-    actions = found.actions | task.actions
 
-    def essence(layout: Task, actions: Info) -> object:
-        numbers = tree_map_only(Tensor, Tensor.tolist, actions | {"mask": None})
+    def essence(layout: Task) -> object:
+        numbers = tree_map_only(Tensor, Tensor.tolist, dict(layout.actions, mask=None))
         return sorted(map(str, layout.fields)), layout.obs_size, numbers
 
-    if essence(task, actions) != essence(found, found.actions):
-        raise RunError("the saved run has other observations or actions: keep its environment")
-    return task._replace(actions=actions)
+    task = task._replace(actions=found.actions | task.actions)
+    require(
+        essence(task) == essence(found),
+        "the saved run has other observations or actions: keep its environment",
+    )
+    return task
 
 
-def parts_of(task: Task, observations: Any) -> list[Array]:
+def parts_of(task: Task, observations: Any) -> list:
     """The arrays in one observation or in a batch: all NumPy's, or all tensors if one is."""
-    try:
-        parts = [reduce(operator.getitem, keys, observations) for keys, _ in task.fields]
-    except (LookupError, TypeError, ValueError) as error:
-        wanted = ", ".join(f"obs{keys}" for keys, _ in task.fields)
-        raise RunError(
-            f"an observation lacks a part: give a dict or tuple with {wanted}"
-        ) from error
-    if tensors := [x for x in parts if isinstance(x, Tensor)]:
-        return [torch.as_tensor(x, device=tensors[0].device) for x in parts]
-    return [*map(np.asarray, parts)]
+    places = [keys for keys, _ in task.fields]
+    with explained("an observation lacks a part", f"give a dict or tuple with each of {places}"):
+        parts = [reduce(getitem, keys, observations) for keys in places]
+    for part in parts:
+        if isinstance(part, Tensor):
+            return [torch.as_tensor(x, device=part.device) for x in parts]
+    return list(map(np.asarray, parts))
 
 
-def is_batch(task: Task, parts: list[Array]) -> bool:
+def is_batch(task: Task, parts: list) -> bool:
     """Whether these are the parts of a batch or of one observation. All else is refused."""
     shapes = [list(x.shape) for x in parts]
     batch = shapes != task.shapes and all(shapes) and fits(task, [s[1:] for s in shapes])
     # Where the shapes are not known, one matrix cannot be told from a batch of wrong rows.
-    unsure = not (task.shapes or task.images or shapes[1:]) and len(shapes[0]) > 1
-    if not batch and (unsure or not fits(task, shapes)):
-        right = task.shapes or f"a row of {task.obs_size} numbers"
-        raise RunError(f"an observation's parts have shapes {shapes}: give {right}, or a batch")
-    for x, image in zip(parts, task.images, strict=False):
-        whole = image["low"].dtype == torch.uint8
-        if whole and not torch.compiler.is_compiling() and (x % 1 != 0).any():
-            raise RunError("an image has fractions, but its space is uint8: leave it unscaled")
+    sure = task.shapes or task.images or shapes[1:] or len(shapes[0]) < 2
+    require(
+        batch or (sure and fits(task, shapes)),
+        f"an observation's parts have shapes {shapes}: "
+        f"give {task.shapes or f'a row of {task.obs_size} numbers'}, or a batch",
+    )
+    for x, image in zip(parts, task.images):
+        if image["low"].dtype == torch.uint8 and not is_compiling():
+            require(
+                not (x % 1).any(),
+                "an image has fractions, but its space is uint8: leave it unscaled",
+            )
     return batch
 
 
 def fits(task: Task, shapes: list[Shape]) -> bool:
     """Whether the parts of one observation may have these shapes. Any may come flattened."""
-    pairs = zip(shapes, task.shapes, strict=False)
-    same = all(a == b or (len(a) < 2 and prod(a) == prod(b)) for a, b in pairs)
+    same = all(a == b or (len(a) < 2 and prod(a) == prod(b)) for a, b in zip(shapes, task.shapes))
     return same and sum(map(columns_of, task.fields, shapes)) == task.obs_size
 
 
-def flatten(task: Task, parts: list[Array], as_bytes: bool = False) -> Array:
+def flatten(task: Task, parts: list, as_bytes: bool = False) -> Array:
     """The parts of a batch of observations as rows of float32 or of bytes, in their own library."""
     xp = library_of(parts[0])
-    columns: list[Array] = []
-    for x, (_, one_hot) in zip(parts, task.fields, strict=True):
+    columns: list = []
+    for x, (_, one_hot) in zip(parts, task.fields):
         if one_hot:
             x = x[..., None] == xp.arange(*one_hot, device=x.device)
         x = x.reshape(x.shape[0], prod(x.shape[1:]))
@@ -2115,14 +2175,14 @@ def library_of(x: Array) -> Any:
     return torch if isinstance(x, Tensor) else np
 
 
-class Agent(nn.Module):
+class Agent(Module):
     """The actor and the critic, for raw observations: a batch of them, or a single one."""
 
-    def __init__(self, task: Task, hidden_sizes: Sizes) -> None:
+    def __init__(self, task: Task, hidden_sizes: Sizes):
         super().__init__()
         self.task = task
         encoders = [NatureCNN(**image) for image in task.images]
-        size = task.obs_size - sum(encoder.pixels for encoder in encoders)
+        size = task.obs_size - sum(x.pixels for x in encoders)
         seen = slice(task.seen[0] * NatureCNN.features, -task.unseen[1] or None)
         self.networks = ActorCritic(size, Actions(**task.actions), hidden_sizes, encoders, seen)
 
@@ -2136,10 +2196,10 @@ class Agent(nn.Module):
         """Actions drawn from the policy, ready for the environment."""
         return self(observations, sample=True)
 
-    def distribution(self, observations: Any) -> dict[str, Tensor]:
+    def distribution(self, observations: Any) -> Named:
         """π(·|s): its "probabilities", or its "mean" and "std" in the environment's units."""
         policy, _, pick = self.judge(observations)
-        return {name: x[pick] for name, x in self.networks.actor.actions.describe(policy).items()}
+        return tree_map(itemgetter(pick), self.networks.actor.actions.describe(policy))
 
     def log_prob(self, observations: Any, actions: Any) -> Tensor:
         """log π(a|s) of actions as the environment takes them."""
@@ -2160,34 +2220,36 @@ class Agent(nn.Module):
         rows = tensor_of(flatten(task, [x if batch else x[None] for x in parts]))
         if acting:  # zeros stand in for the critic's parts
             rows = pad(rows, self.task.unseen)
-        policy, value = self.networks(rows.to(self.networks.device))
+        policy, value = self.networks(rows)
         return policy, value, slice(None) if batch else 0
 
 
-class NatureCNN(nn.Module):
+class NatureCNN(Module):
     """The image encoder of Mnih et al. (2015): rows of pixels in, features out."""
 
     features = 512
 
-    def __init__(self, low: Tensor, high: Tensor, squash: bool = False, pad: bool = True) -> None:
+    def __init__(self, low: Tensor, high: Tensor, squash: bool = False, pad: bool = True):
         super().__init__()
-        at = height_axis(low.shape)
-        self.pixels = low.numel()
-        self.shape = prod(low.shape[:at]), *low.shape[at : at + 2], prod(low.shape[at + 2 :])
+        shape = low.shape
+        at = height_axis(shape)
+        height, width, *after = shape[at:]
+        self.pixels = prod(shape)
+        self.shape = prod(shape[:at]), height, width, prod(after)  # channels on either side
         self.squash = squash  # an image without bounds, such as one of depths, goes through asinh
         # Map each channel's bounds onto 0 and 1.
-        low, high = self.as_images(torch.stack([low, high]).flatten(1).float()).split(1)
+        low, high = self.as_images(stack((low, high)).flatten(1).float()).split(1)
         self.low = Buffer(low.amin((2, 3), keepdim=True), persistent=False)
         span = high.amax((2, 3), keepdim=True) - self.low
         self.scale = Buffer(1 / span.where(span > 0, 1), persistent=False)
         # The strides reach the last pixel of a side only if it has 4 more than a multiple of 8.
-        self.padding = (0, (4 - self.shape[2]) % 8, 0, (4 - self.shape[1]) % 8) if pad else ()
-        self.layers = nn.Sequential()
-        for sizes in [(low.shape[1], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)]:
-            self.layers.extend([layer(nn.Conv2d(*sizes)), nn.ReLU()])  # in, out, kernel, stride
+        self.padding = (0, (4 - width) % 8, 0, (4 - height) % 8) if pad else ()
+        self.layers = Sequential()
+        for sizes in (low.shape[1], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1):
+            self.layers.extend((layer(nn.Conv2d(*sizes)), nn.ReLU()))  # in, out, kernel, stride
         self.layers.append(nn.Flatten())
-        inputs = self(torch.zeros(1, self.pixels)).numel()
-        self.layers.extend([layer(nn.Linear(inputs, self.features)), nn.ReLU()])
+        inputs = self(zeros(1, self.pixels)).numel()
+        self.layers.extend((layer(nn.Linear(inputs, self.features)), nn.ReLU()))
 
     def as_images(self, rows: Tensor) -> Tensor:
         return rows.unflatten(1, self.shape).movedim(4, 2).flatten(1, 2)
@@ -2207,39 +2269,34 @@ def height_axis(shape: Sizes) -> int:
 # ---- Environments --------------------------------------------------------------------------------
 
 POOL_SETTINGS = {"seed", "num_envs", "batch_size"}  # envpool's, which only the run may set
-FAMILY_OPTIONS: dict[str, Info] = {
-    "atari": {"episodic_life": True, "reward_clip": True},
-    "vizdoom": {"use_combined_action": True},  # or its buttons would pose as a Box
-    "metaworld": {"partially_observable": False},  # or it would hide the goal
+FAMILY_OPTIONS: Info = {
+    "atari": dict(episodic_life=True, reward_clip=True),
+    "vizdoom": dict(use_combined_action=True),  # or its buttons would pose as a Box
+    "metaworld": dict(partially_observable=False),  # or it would hide the goal
 }
 
 
 def start_pools(
-    args: Settings,
-    make_envs: MakeEnvs,
-    networks: ActorCritic,
-    task: Task,
-    seed: int,
-    cleanup: ExitStack,
+    args: Settings, make_envs: MakeEnvs, agent: Agent, seed: int, cleanup: ExitStack
 ) -> list[Envs]:
     """This rank's training environments. envpool's form two groups, so that one is always busy."""
+
+    def final_value(rows: Array) -> Tensor:
+        _, value = agent.networks(tensor_of(rows))
+        return download(args.gamma * agent.networks.value_norm.undo(value), rows)
+
     count = len(range(rank(), args.num_envs, ranks()))
     family = family_of(args, make_envs)
     # These step in less time than it would take to send a GPU a second batch of observations.
-    instant = family in ("classic_control", "toy_text") and networks.device.type == "cuda"
-    size = count // 2 if family and count % 2 == 0 and not instant else count
+    instant = family in ("classic_control", "toy_text") and on_gpu(args)
+    size = count // gcd(count, 2) if family and not instant else count
     build = make_envs or partial(build_envs, args, stagger=True)
     pools = []
     for first in range(0, count, size):
-        envs = cleanup.enter_context(open_envs(args, build, size, seed + first, task))
-        envs.final_value = partial(discounted_value, networks, args.gamma)
+        envs = cleanup.enter_context(open_envs(args, build, size, seed + first, agent.task))
+        envs.final_value = final_value
         pools.append(envs)
     return pools
-
-
-def discounted_value(networks: ActorCritic, gamma: float, rows: Array) -> Tensor:
-    _, value = networks(tensor_of(rows).to(networks.device))
-    return gamma * networks.value_norm.undo(value).to(rows.device)
 
 
 @contextmanager
@@ -2248,22 +2305,23 @@ def open_envs(
 ) -> Iterator[Envs]:
     """The one door for environments: builds and checks them, and closes them afterwards."""
     with ExitStack() as cleanup:
-        source = make_envs or partial(build_envs, args)
-        env: Any = source
-        if callable(source):  # otherwise the caller built it, and will close it
+        env: Any = make_envs or partial(build_envs, args)
+        if callable(env):  # otherwise the caller built it, and will close it
             with polite_workers():
-                env = source(count, seed)
+                env = env(count, seed)
             cleanup.callback(close_env, env)
         check_env(env)
-        if env is not source and env.num_envs != count:
-            raise RunError(f"make_envs(num_envs={count}) gave {env.num_envs} environments: obey it")
+        require(
+            env is make_envs or env.num_envs == count,
+            f"make_envs(num_envs={count}) gave {env.num_envs} environments: obey it",
+        )
         yield Envs(env, seed, task, args.log_info)
 
 
 def close_env(env: Any) -> None:
     """Closing would wait for ever if a worker process has died or hangs, so they get 5 seconds."""
-    with suppress(Exception), warnings.catch_warnings(action="ignore"), ExitStack() as cleanup:
-        for worker in env.unwrapped.processes if isinstance(env.unwrapped, AsyncVectorEnv) else []:
+    with suppress(Exception), catch_warnings(action="ignore"), ExitStack() as cleanup:
+        for worker in env.unwrapped.processes if isinstance(env.unwrapped, AsyncVectorEnv) else ():
             deadline = threading.Timer(5, worker.kill)
             deadline.start()
             cleanup.callback(deadline.cancel)
@@ -2271,24 +2329,36 @@ def close_env(env: Any) -> None:
 
 
 def check_env(env: Any) -> None:
-    if not (isinstance(env, VectorEnv) and hasattr(env, "num_envs")):
-        fix = "return a gymnasium.vector.VectorEnv with its num_envs, such as gym.make_vec(ID, n)"
-        raise RunError(f"make_envs gave a {type(env).__name__}: {fix}")
-    if (pool := envpool_in(env)) and pool.config["max_num_players"] > 1:
-        fix = "for a board game of two, use docs/examples/self_play.py"
-        raise RunError(f"this task has several players, and this script trains one: {fix}")
-    if pool and pool.is_async:
-        raise RunError("this envpool is asynchronous: drop batch_size where you make it")
-    for name in ("single_observation_space", "single_action_space"):
-        if not isinstance(getattr(env, name, None), gym.Space):
-            raise RunError(f"the VectorEnv's {name} is no Gymnasium space: set it to one")
-    if (mode := reset_mode(env)) not in ("NextStep", "SameStep"):
-        line = 'metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}'
-        fix = f"add {line}, or SAME_STEP if the step that ends an episode also resets"
-        raise RunError(f"the environment's autoreset mode is {mode}: {fix}")
-    singles = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
-    if len({id(x.unwrapped) for x in singles}) < len(singles):
-        raise RunError("the vector's slots share one object: make each lambda build its own")
+    require(
+        isinstance(env, VectorEnv) and hasattr(env, "num_envs"),
+        f"make_envs gave a {type(env).__name__}: "
+        "return a gymnasium.vector.VectorEnv with its num_envs, such as gym.make_vec(ID, n)",
+    )
+    if pool := envpool_in(env):
+        require(
+            pool.config["max_num_players"] == 1,
+            "this task has several players, and this script trains one: "
+            "for a board game of two, use docs/examples/self_play.py",
+        )
+        require(
+            not pool.is_async, "this envpool is asynchronous: drop batch_size where you make it"
+        )
+    for name in "single_observation_space", "single_action_space":
+        require(
+            isinstance(getattr(env, name, None), Space),
+            f"the VectorEnv's {name} is no Gymnasium space: set it to one",
+        )
+    require(
+        reset_mode(env) in ("NextStep", "SameStep"),
+        f"the environment's autoreset mode is {reset_mode(env)}: "
+        'add metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}, '
+        "or SAME_STEP if the step that ends an episode also resets",
+    )
+    if isinstance(env.unwrapped, SyncVectorEnv):
+        require(
+            len({id(x.unwrapped) for x in env.unwrapped.envs}) == env.num_envs,
+            "the vector's slots share one object: make each lambda build its own",
+        )
     if wrapper := re.search("Normalize(Observation|Reward)", f"{env} {ask_each(env, '__str__')}"):
         raise RunError(f"{wrapper[0]} would falsify the scores: drop it, as the agent normalises")
 
@@ -2302,7 +2372,7 @@ def reset_mode(env: VectorEnv) -> object:
 def ask_each(env: VectorEnv, method: str, *arguments: object) -> Any:
     """Call each of the single environments, in a vector that is made of such."""
     singles = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-    return env.unwrapped.call(method, *arguments) if singles else []
+    return env.unwrapped.call(method, *arguments) if singles else ()
 
 
 def each_has(env: VectorEnv, name: str) -> bool:
@@ -2311,8 +2381,10 @@ def each_has(env: VectorEnv, name: str) -> bool:
 
 def envpool_in(env: VectorEnv) -> Any:
     """The pool behind the wrappers, or None if the environment is not envpool's."""
-    pool = env.unwrapped.pools[0] if isinstance(env.unwrapped, Pools) else env.unwrapped
-    return pool if any(kind.__name__ == "EnvPoolMixin" for kind in type(pool).__mro__) else None
+    pool = env.unwrapped
+    if isinstance(pool, Pools):
+        pool, _ = pool.pools[0]
+    return pool if "EnvPoolMixin" in str(type(pool).__mro__) else None
 
 
 def time_limit(env: VectorEnv) -> int:
@@ -2329,28 +2401,27 @@ class Envs:
 
     final_value: Function | None = None  # γV(rows), which only training needs
     seconds = 0.0  # spent in `recv`
+    received_at = 0.0
     bootstrapped = 0.0  # the sum of the values that were added to rewards
 
-    def __init__(self, env: VectorEnv, seed: int, task: Task | None, logged: Names) -> None:
+    def __init__(self, env: VectorEnv, seed: int, task: Task | None, logged: Names):
         self.env = env
         self.metadata = {"autoreset_mode": AutoresetMode(reset_mode(env))}
-        self.same_step = reset_mode(env) == "SameStep"
         pool = envpool_in(env)
-        first = env.reset() if pool else env.reset(seed=seed)  # envpool is seeded when it is made
-        if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
-            raise RunError("a VectorEnv's reset must return the observations and one info dict")
-        obs, info = first
-        if pool and (unknown := set(logged) - info.keys()):
+        match env.reset() if pool else env.reset(seed=seed):  # envpool is seeded when it is made
+            case obs, dict() as info:
+                self.reader = Reader(env, obs, info, task)
+            case _:
+                raise RunError("a VectorEnv's reset must return the observations and one info dict")
+        if pool and (unknown := logged - info.keys()):
             raise RunError(f"info has no {unknown}: choose --log-info from {', '.join(info)}")
-        self.reader = Reader(env, obs, info, task)
-        self.obs = self.reader.rows(obs, info, ended=np.False_)
-        self.xp = library_of(self.obs)
-        self.resetting = self.xp.zeros(env.num_envs, dtype=bool, device=self.obs.device)
+        self.obs = rows = self.reader.rows(obs, info)
+        self.xp = library_of(rows)
+        self.resetting = self.xp.zeros(len(rows), dtype=bool, device=rows.device)
         counter = AtariGames if type(pool).__name__.startswith("Atari") else Episodes
         self.episodes = counter(self.resetting, logged)
-        self.stepped = False
 
-    def reset(self) -> tuple[Array, Info]:
+    def reset(self) -> Any:
         return self.obs, {}  # `__init__` has done it
 
     def send(self, action: Array) -> None:
@@ -2360,14 +2431,12 @@ class Envs:
 
     def recv(self) -> Any:
         start = perf_counter()
-        obs, reward, terminated, truncated, info = (
-            self.step() if self.stepped else self.first_step()
-        )
+        obs, reward, terminated, truncated, info = self.step()
         valid = ~self.resetting
         terminated = valid & (terminated != 0)
         truncated = valid & (truncated != 0) & ~terminated
-        self.episodes.add(reward, terminated, truncated, valid, info)
-        if not self.same_step:
+        self.episodes.add((reward, terminated, truncated, info), valid)
+        if reset_mode(self.env) == "NextStep":
             self.resetting = terminated | truncated
         elif self.final_value and truncated.any():
             # The next row is another episode's, so γV(final observation) joins the reward instead.
@@ -2375,23 +2444,19 @@ class Envs:
             value *= 1 - 2 * info.get("opponent_is_next", False)
             self.bootstrapped += float(value.sum())
             reward = reward + value
-            terminated = terminated | truncated
-        self.obs = self.reader.rows(obs, info, ended=self.resetting)
+            terminated |= truncated
+        self.obs = self.reader.rows(obs, info, self.resetting)
         self.received_at = perf_counter()
         self.seconds += self.received_at - start
         return self.obs, reward, terminated, truncated, info
 
     def step(self) -> Any:
-        sent = isinstance(self.env, Pools)
-        obs, *numbers, info = self.env.recv() if sent else self.env.step(self.action)
-        return obs, *[self.xp.asarray(x, device=self.obs.device) for x in numbers], info
-
-    def first_step(self) -> Any:
-        """It shows whether the results have the right form."""
-        self.stepped = True
-        form = "obs, reward, terminated, truncated and an info dict, with one number a reward"
-        with explained("the first step failed", f"return {form}", ValueError):
-            obs, *numbers, info = self.step()
+        """The first one shows whether the results have the right form."""
+        env = self.env
+        fix = "return obs, reward, terminated, truncated and an info dict, with one number a reward"
+        with explained("the first step failed", fix, () if self.received_at else ValueError):
+            obs, *numbers, info = env.recv() if isinstance(env, Pools) else env.step(self.action)
+            numbers = [self.xp.asarray(x, device=self.obs.device) for x in numbers]
             shapes = [x.shape for x in numbers]
             if shapes != [self.resetting.shape] * 3 or not isinstance(info, dict):
                 raise ValueError(f"it gave arrays of shapes {shapes} and a {type(info).__name__}")
@@ -2402,12 +2467,12 @@ class Envs:
         if "final_obs" not in info:
             return self.obs
         final = unboxed(info["final_obs"], self.env.single_observation_space)
-        return self.reader.rows(final, info | info.get("final_info", {}), ended=np.True_)
+        return self.reader.rows(final, info | info.get("final_info", {}))
 
 
 def unboxed(items: Any, space: Any) -> Any:
     """A batch of the space. Gymnasium may give an array of objects, with None where it has none."""
-    if not (isinstance(items, np.ndarray) and items.dtype == object):
+    if getattr(items, "dtype", None) != np.object_:
         return items
     some = next(x for x in items if x is not None)
     filled = [some if x is None else x for x in items]
@@ -2417,77 +2482,79 @@ def unboxed(items: Any, space: Any) -> Any:
 class Reader:
     """Turns an environment's observations into rows, with any mask of legal moves in them."""
 
-    def __init__(self, env: VectorEnv, obs: Any, info: Info, saved: Task | None) -> None:
+    def __init__(self, env: VectorEnv, obs: Any, info: Info, saved: Task | None):
         self.env = env
         space = env.single_observation_space
         # In envpool only legal_action_mask counts: its Taxi has action_mask, but allows every move.
         places = ["legal_action_mask"] if envpool_in(env) else ["legal_action_mask", "action_mask"]
-        has_own = any("action_mask" in keys for keys, _ in leaves(space, []))
-        if has_own or env.single_action_space.dtype in (np.float32, np.float64):
+        actions = env.single_action_space
+        if masks_in(leaves(space, [])) or actions.dtype in (np.float32, np.float64):
             places = []
         given = [key for key in places if key in info]
         if places and each_has(env, "action_masks"):  # the method that sb3-contrib asks for
             given.append("action_masks()")
-        self.too_late = set() if given else set(places)  # keys that `reset` should have given
+        self.too_late = [] if given else places  # keys that `reset` should have given
         # Where the mask comes from, or "". A saved network that had none goes on without.
         self.source = given[0] if given and (not saved or saved.actions["mask"]) else ""
         if self.source:
-            self.mask = info.get(self.source)
-            self.mask_space = MultiBinary(np.shape(self.read_mask(info, np.False_, None)[0]))
+            self.first_mask = info.get(self.source)
+            self.mask_space = MultiBinary(np.shape(self.read_mask(info, False)[0]))
             space = Dict(observation=space, action_mask=self.mask_space)
-        self.task = describe(space, env.single_action_space, saved)
-        self.check(self.parts(obs, info, np.False_))
+        self.task = task = describe(space, actions, saved)
 
-    def check(self, parts: list[Array]) -> None:
-        if not is_batch(self.task, parts) or len(parts[0]) != self.env.num_envs:
-            raise RunError("reset must give an observation for each environment, along axis 0")
-        for x, (keys, one_hot) in zip(parts, self.task.fields, strict=True):
-            low, high = one_hot or (0, 2)
-            is_mask = self.task.actions.get("mask") and "action_mask" in keys
-            if (one_hot or is_mask) and ((x < low) | (x >= high) | (x * 1 % 1 != 0)).any():
-                raise RunError(f"obs{keys or ''} must hold whole numbers from {low} to {high - 1}")
+        parts = self.parts(obs, info)
+        require(
+            is_batch(task, parts) and len(parts[0]) == env.num_envs,
+            "reset must give an observation for each environment, along axis 0",
+        )
+        for x, (keys, one_hot) in zip(parts, task.fields):
+            if one_hot or (task.actions.get("mask") and "action_mask" in keys):
+                low, high = one_hot or (0, 2)
+                require(
+                    not ((x < low) | (x >= high) | (x * 1 % 1 != 0)).any(),
+                    f"obs{keys or ''} must hold whole numbers from {low} to {high - 1}",
+                )
 
-    def rows(self, obs: Any, info: Info, ended: Array) -> Array:
+    def rows(self, obs: Any, info: Info, ended: Array = True) -> Array:
         return flatten(self.task, self.parts(obs, info, ended), self.task.as_bytes)
 
-    def parts(self, obs: Any, info: Info, ended: Array) -> list[Array]:
-        if late := self.too_late & info.keys():
-            raise RunError(f"step gives a mask in info{[*late]}, but reset does not: give it there")
+    def parts(self, obs: Any, info: Info, ended: Array = True) -> list:
+        late = info.keys() & self.too_late
+        require(not late, f"step gives a mask in info{[*late]}, but reset does not: give it there")
         if self.source:
-            obs = {"observation": obs, "action_mask": self.read_mask(info, ended, self.mask_space)}
+            mask = unboxed(self.read_mask(info, ended), self.mask_space)
+            obs = dict(observation=obs, action_mask=mask)
         return parts_of(self.task, obs)
 
-    def read_mask(self, info: Info, ended: Array, space: Any) -> Array:
+    def read_mask(self, info: Info, ended: Array) -> Array:
         """Only an episode that has ended may go without a mask, since it has no move to make."""
-        if self.source == "action_masks()":
+        key = self.source
+        if key == "action_masks()":
             return np.stack(ask_each(self.env, "action_masks"))
-        given = info.get(f"_{self.source}", self.source in info)  # Gymnasium marks who gave one
-        if not (ended | given).all():
-            raise RunError(f"info[{self.source!r}] is missing at a step: give it with each move")
-        self.mask = info.get(self.source, self.mask)
-        return unboxed(self.mask, space) if space else self.mask
+        given = ended | info.get(f"_{key}", np.bool_(key in info))  # Gymnasium marks who gave one
+        require(given.all(), f"info[{key!r}] is missing at a step: give it with each move")
+        return info.get(key, self.first_mask)
 
 
 class Episodes:
     """Each environment's present episode and its last: return, length, success, info's entries."""
 
-    def __init__(self, nobody: Array, logged: Names) -> None:
+    knows_success = False
+
+    def __init__(self, nobody: Array, logged: Names):
         self.xp = xp = library_of(nobody)
         self.logged = logged
         self.over = nobody
-        shape = 3 + len(logged), len(nobody)
-        self.present = xp.zeros(shape, dtype=xp.float64, device=nobody.device)
+        self.present = xp.zeros((3 + len(logged), len(nobody)), dtype=float, device=nobody.device)
         self.last = self.present * nan
-        self.age = self.present[0] * 0  # steps since the environment's episodes began to count
-        self.knows_success = False
+        self.age = nobody * 0  # steps since the environment's episodes began to count
 
-    def add(
-        self, reward: Array, terminated: Array, truncated: Array, valid: Array, info: Info
-    ) -> None:
-        xp = self.xp
-        self.present = now = xp.where(self.over, 0, self.present)
+    def add(self, step: Any, valid: Array) -> None:
+        reward, terminated, truncated, info = step
+        where = self.xp.where
+        self.present = now = where(self.over, 0, self.present)
         self.over = terminated | truncated
-        now[0] += xp.where(valid, reward, 0)
+        now[0] += where(valid, reward, 0)
         now[1] += valid
         for key in {"success", "is_success"} & {*info, *info.get("final_info", ())}:
             with suppress(RunError):  # the entry means something else
@@ -2497,30 +2564,32 @@ class Episodes:
             now[row] = self.entry(info, key)
         counts = info.get("past_stagger", True)
         self.age = (self.age + 1) * counts
-        self.last = xp.where(self.over & counts, now, self.last)
+        self.last = where(self.over & counts, now, self.last)
 
     def entry(self, info: Info, key: str) -> Array:
         """info[key] for each environment, with NaN where there is none."""
         xp = self.xp
+        over = self.over
         with explained(f"info[{key!r}] cannot be read", "give one number for each environment"):
-            x = info.get(key, self.age * nan)
-            x = xp.asarray(x, dtype=xp.float64, device=self.over.device).reshape(self.over.shape)
+            x = xp.asarray(info.get(key, over * nan), dtype=float, device=over.device)
+            x = x.reshape(over.shape)
             if f"_{key}" in info:  # Gymnasium marks who gave one
                 x = xp.where(info[f"_{key}"], x, nan)
-        final = info.get("final_info", {})  # after a same-step reset, `info` is the next episode's
-        return xp.where(self.over, self.entry(final, key), x) if key in final else x
+        final = info.get("final_info", ())  # after a same-step reset, `info` is the next episode's
+        return xp.where(over, self.entry(final, key), x) if key in final else x
 
     def fair_sample(self) -> Tensor:
         """The last episodes as columns, or NaN. The first to end are the shortest, and mislead.
 
         So an environment counts only once all that started as early have ended an episode too.
         """
-        waiting = self.xp.isnan(self.last[1]) & (self.age < EVAL_STEP_LIMIT)  # but not for ever
-        oldest_waiting = self.xp.where(waiting, self.age, 0).max()
-        sample = tensor_of(self.xp.where(self.age > oldest_waiting, self.last, nan)).cpu()
+        age = tensor_of(self.age)
+        last = tensor_of(self.last)
+        waiting = last[1].isnan() & (age < EVAL_STEP_LIMIT)  # but not for ever
+        sample = last.where(age > (age * waiting).max(), nan)
         if not self.knows_success:
             sample[2] = nan
-        return sample
+        return sample.cpu()
 
 
 class AtariGames(Episodes):
@@ -2528,14 +2597,13 @@ class AtariGames(Episodes):
 
     lives = 0
 
-    def add(
-        self, reward: Array, terminated: Array, truncated: Array, valid: Array, info: Info
-    ) -> None:
+    def add(self, step: Any, valid: Array) -> None:
+        *_, truncated, info = step
         # A game can also end while it resets after a lost life, which only the lives show.
         renewed = ~valid & ~self.over & (info["lives"] > self.lives)
         self.lives = info["lives"]
         lost = valid & (info["terminated"] != 0)
-        super().add(info["reward"], lost | renewed, truncated, valid, info)
+        super().add((info["reward"], lost | renewed, truncated, info), valid)
 
 
 def build_envs(args: Any, num_envs: int, seed: int, stagger: bool = False, **options: Any) -> Any:
@@ -2552,19 +2620,18 @@ def build_envs(args: Any, num_envs: int, seed: int, stagger: bool = False, **opt
 class Pools(VectorEnv):
     """Several envpool pools as one. The threads of a single pool would wait on its one queue."""
 
-    def __init__(self, env_id: str, num_envs: int, seed: int, options: Info) -> None:
+    def __init__(self, env_id: str, num_envs: int, seed: int, options: Info):
         family = envpool_path(env_id)
-        import envpool
+        from envpool import make_gymnasium
 
-        if taken := ", ".join(options.keys() & POOL_SETTINGS):
-            raise RunError(f"--env-kwargs cannot set {taken}: use --seed and --num-envs")
-        if (
-            "mujoco" in family
-            and options.keys() & {"render_mode", "from_pixels"}
-            and not load_egl()
-        ):
-            fix = "install libegl1 and libgl1-mesa-dri, and let this script import envpool"
-            raise RunError(f"MuJoCo cannot render: {fix}")
+        taken = ", ".join(options.keys() & POOL_SETTINGS)
+        require(not taken, f"--env-kwargs cannot set {taken}: use --seed and --num-envs")
+        renders = options.keys() & {"render_mode", "from_pixels"}
+        require(
+            load_egl() or not (renders and "mujoco" in family),
+            "MuJoCo cannot render: "
+            "install libegl1 and libgl1-mesa-dri, and let this script import envpool",
+        )
         if num_envs < 256 or "mujoco" in family:  # slow steps do not crowd a queue
             count = 1
             threads = min(cores(), num_envs)
@@ -2572,30 +2639,34 @@ class Pools(VectorEnv):
             half = ceil(cores() / 2)  # the other half is for the other group
             count = min(half, num_envs // 256)
             threads = ceil(half / count)
-        options = {"num_threads": threads} | FAMILY_OPTIONS.get(family[-1], {}) | options
-        make: Any = partial(envpool.make_gymnasium, env_id, **options)
-        self.shares = [*pairwise(num_envs * i // count for i in range(count + 1))]
-        self.pools = [make(num_envs=b - a, batch_size=b - a, seed=seed + a) for a, b in self.shares]
-        with warnings.catch_warnings(action="ignore"):  # Gymnasium's, on envpool's float64 bounds
-            spaces = [(pool.observation_space, pool.action_space) for pool in self.pools]
-        self.single_observation_space, self.single_action_space = spaces[0]
-        self.metadata = self.pools[0].metadata
-        self.render = self.pools[0].render
+        options = dict(num_threads=threads) | FAMILY_OPTIONS.get(family[-1], {}) | options
+        self.pools = []  # each with its share of the environments
+        for start, stop in pairwise(num_envs * i // count for i in range(count + 1)):
+            size = stop - start
+            pool = make_gymnasium(
+                env_id, num_envs=size, batch_size=size, seed=seed + start, **options
+            )
+            self.pools.append((pool, slice(start, stop)))
+            with catch_warnings(action="ignore"):  # Gymnasium's, on envpool's float64 bounds
+                self.single_observation_space = pool.observation_space
+                self.single_action_space = pool.action_space
+        self.metadata = pool.metadata
+        self.render = pool.render
         self.num_envs = num_envs
 
     def reset(self, **_: object) -> Any:
-        return join([pool.reset() for pool in self.pools])
+        return join([pool.reset() for pool, _ in self.pools])
 
     def step(self, actions: Array) -> Any:
         self.send(actions)
         return self.recv()
 
     def send(self, actions: Array) -> None:
-        for pool, (start, stop) in zip(self.pools, self.shares, strict=True):
-            pool.send(actions[start:stop])
+        for pool, share in self.pools:
+            pool.send(actions[share])
 
     def recv(self) -> Any:
-        return join([pool.recv() for pool in self.pools])
+        return join([pool.recv() for pool, _ in self.pools])
 
     def close_extras(self, **_: object) -> None:
         del self.pools, self.render  # only deleting a pool frees it
@@ -2610,28 +2681,27 @@ class Staggered(Pools):
     def reset(self, **_: object) -> Any:
         limit = time_limit(self) if reset_mode(self) == "NextStep" else 0
         self.steps_left = np.arange(self.num_envs) % 16 * limit // 16  # until the cut; 0 is never
-        self.cut = np.zeros(self.num_envs, bool)  # by the last step
+        self.cut = self.steps_left < 0  # by the last step
         return super().reset()
 
     def recv(self) -> Any:
         obs, reward, terminated, truncated, info = super().recv()
-        if self.cut.any():  # they spend this step on their reset
-            ids = [np.flatnonzero(self.cut[start:stop]) for start, stop in self.shares]
-            firsts = [pool.reset(np.int32(x)) for pool, x in zip(self.pools, ids) if len(x)]  # noqa: B905
-            stale: Any = obs, info
-            optree.tree_map(
-                lambda x, first: operator.setitem(x, self.cut, first), stale, join(firsts)
-            )
-        info["past_stagger"] = self.steps_left <= 0  # only short episodes end before their cut
-        self.steps_left[terminated | truncated] = 0
-        self.cut = self.steps_left == 1
-        self.steps_left -= 1
+        cut = self.cut
+        if cut.any():  # they spend this step on their reset
+            ids = [(pool, np.flatnonzero(cut[share])) for pool, share in self.pools]
+            firsts = join([pool.reset(np.int32(x)) for pool, x in ids if len(x)])
+            tree_map(lambda stale, first: setitem(stale, cut, first), (obs, info), firsts)
+        steps_left = self.steps_left
+        info["past_stagger"] = steps_left <= 0  # only short episodes end before their cut
+        steps_left[terminated | truncated] = 0
+        self.cut = steps_left == 1
+        steps_left -= 1
         return obs, reward, terminated, truncated | self.cut, info
 
 
-def join(parts: list[Any]) -> Any:
+def join(parts: list) -> Any:
     """Concatenate equally nested batches."""
-    return optree.tree_map(lambda *x: np.concatenate(x), *parts) if parts[1:] else parts[0]
+    return tree_map(lambda *x: np.concatenate(x), *parts) if parts[1:] else parts[0]
 
 
 def family_of(args: Any, make_envs: MakeEnvs) -> str:
@@ -2661,15 +2731,15 @@ def load_egl() -> bool:
         __import__("triton")  # which would crash if it were loaded after Mesa has drawn
     if "envpool" not in sys.modules:
         with suppress(OSError):
-            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
-    return sys.platform != "linux" or hasattr(ctypes.CDLL(None), "eglGetDisplay")
+            CDLL("libEGL.so.1", RTLD_GLOBAL)
+    return sys.platform != "linux" or hasattr(CDLL(None), "eglGetDisplay")
 
 
 # ---- Evaluation and video ------------------------------------------------------------------------
 
 EVAL_STEP_LIMIT = 30_000  # for an episode, unless the task has a longer limit of its own
-SCORES = ["eval_return_mean", "eval_return_std", "eval_length_mean", "eval_success_rate"]
-NO_SCORES = dict.fromkeys([*SCORES, "eval_sampled_return_mean", "eval_episodes_cut"])
+SCORES = "eval_return_mean", "eval_return_std", "eval_length_mean", "eval_success_rate"
+NO_SCORES = dict.fromkeys((*SCORES, "eval_sampled_return_mean", "eval_episodes_cut"))
 NO_SCORES["eval_episodes"] = 0
 
 
@@ -2680,8 +2750,8 @@ def evaluate_saved(given: Args, make_envs: MakeEnvs) -> Info:
         scores = evaluate(saved, args, make_envs, args.eval_episodes, sample_too=True)
         if args.capture_video:  # beside any earlier film, which may show another environment
             films = (Path(args.run_dir, f"video{n or ''}.gif") for n in itertools.count())
-            write_atomically(next(x for x in films if not x.exists()), film(saved, args, make_envs))
-    say(json.dumps(scores))
+            write_atomically(next(filterfalse(exists, films)), film(saved, args, make_envs))
+    say(dumps(scores))
     return scores
 
 
@@ -2693,31 +2763,34 @@ def evaluate(
     if not episodes:
         return {}
     agent = restore_agent(saved).eval()
-    if agent.task.images:  # small networks act sooner on a CPU
+    images = agent.task.images
+    if images:  # small networks act sooner on a CPU
         agent.to(pick_device(args))
     returns, lengths, successes, cut = play_episodes(agent, args, make_envs, episodes, False)
-    success = None if np.isnan(successes).any() else successes.mean().item()
-    numbers = returns.mean().item(), returns.std().item(), lengths.mean().item(), success
-    scores = dict(zip(SCORES, numbers, strict=True))
-    if sample_too or agent.task.images:
-        count = episodes if agent.task.images else ceil(episodes / 4)
+    success = fmean(successes)
+    numbers = fmean(returns), pstdev(returns), fmean(lengths), None if isnan(success) else success
+    scores = dict(zip(SCORES, numbers), eval_episodes=episodes, eval_episodes_cut=sum(cut))
+    if sample_too or images:
+        count = episodes if images else ceil(episodes / 4)
         returns, *_ = play_episodes(agent, args, make_envs, count, True)
-        scores["eval_sampled_return_mean"] = returns.mean().item()
-    return scores | {"eval_episodes": episodes, "eval_episodes_cut": int(cut.sum())}
+        scores["eval_sampled_return_mean"] = fmean(returns)
+    return scores
 
 
 def play_episodes(
     agent: Agent, args: Settings, make_envs: MakeEnvs, count: int, sample: bool
-) -> Array:
-    """Rows of return, length, success and whether it was cut, in the same episodes each time.
+) -> Iterable:
+    """The returns, lengths, successes and whether they were cut, of the same episodes each time.
 
     Each is the first of a fresh environment: taking the first to end would favour short ones.
     """
-    played = np.zeros((4, 0))
-    while missing := max(0, count - len(played.T)):
-        with seeded(args.seed, EVALUATION, len(played.T)) as seed, ExitStack() as cleanup:
-            fix = "train with --eval-episodes 0, and --evaluate afterwards"
-            with explained("no environment for evaluation", fix):
+    played: list = []
+    while missing := count - len(played):
+        with seeded(args.seed, EVALUATION, len(played)) as seed, ExitStack() as cleanup:
+            with explained(
+                "no environment for evaluation",
+                "train with --eval-episodes 0, and --evaluate afterwards",
+            ):
                 opened = open_envs(args, make_envs, min(missing, args.num_envs), seed, agent.task)
                 envs = cleanup.enter_context(opened)
             episodes = envs.episodes
@@ -2726,28 +2799,29 @@ def play_episodes(
             limit = max(EVAL_STEP_LIMIT, time_limit(envs.env))
             for _ in islice(play(agent.networks, envs, sample), limit):
                 first = envs.xp.where(playing, episodes.present, first)
-                playing = playing & ~episodes.over
+                playing &= ~episodes.over
                 if not playing[:missing].any():
                     break
-            columns = np.array([*first[:3].tolist(), playing.tolist()])
             if not episodes.knows_success:
-                columns[2] = nan
-            played = np.hstack([played, columns[:, :missing]])
-    return played
+                first[2] = nan
+            played += zip(*first[:3].tolist(), playing[:missing].tolist())
+    return zip(*played)
 
 
 @torch.no_grad()
-def play(networks: ActorCritic, envs: Envs, sample: bool = False) -> Iterator[None]:
+def play(networks: ActorCritic, envs: Envs, sample: bool = False) -> Block:
     """Act in the environments without end, and yield after each step."""
     while True:
         obs = tensor_of(envs.obs)
         sound = networks.vector(obs).isfinite().all(1) | tensor_of(envs.resetting)
-        policy, _ = networks(obs.to(networks.device))
+        policy, _ = networks(obs)
         action = networks.actor.actions.for_env(policy.sample() if sample else policy.most_likely())
-        envs.send(action.to(obs.device) if envs.xp is torch else action.cpu().numpy())
+        envs.send(download(action, envs.obs))
         envs.recv()
-        if not (sound.all() and envs.xp.isfinite(envs.episodes.present[0]).all()):
-            raise RunError("an evaluation got NaN or infinity from the environment: check it")
+        require(
+            sound.all() and isfinite(envs.episodes.present[0].sum()),
+            "an evaluation got NaN or infinity from the environment: check it",
+        )
         yield
 
 
@@ -2755,16 +2829,18 @@ def film(saved: Checkpoint, args: Settings, make_envs: MakeEnvs, steps: int = 10
     """A GIF of every other step of one episode. Your own `make_envs` chooses its render mode."""
     agent = restore_agent(saved).eval()
     build = make_envs or partial(build_envs, args, render_mode="rgb_array")
-    fix = 'give it render_mode="rgb_array", or drop --capture-video'
     frames = []
     with seeded(args.seed, EVALUATION) as seed, open_envs(args, build, 1, seed, agent.task) as envs:
         for _ in islice(play(agent.networks, envs), 0, steps, 2):
-            with explained("the environment does not render", fix):
+            with explained(
+                "the environment does not render",
+                'give it render_mode="rgb_array", or drop --capture-video',
+            ):
                 frames.append(Image.fromarray(envs.env.render()[0]))
             if envs.episodes.last[1, 0] > 0:  # the episode has ended
                 break
-    video = io.BytesIO()
-    frames[0].save(video, "GIF", save_all=True, append_images=frames[1:], duration=40, loop=0)
+    video = BytesIO()
+    frames.pop(0).save(video, "GIF", save_all=True, append_images=frames, duration=40, loop=0)
     return video.getvalue()
 
 
@@ -2772,29 +2848,27 @@ def film(saved: Checkpoint, args: Settings, make_envs: MakeEnvs, steps: int = 10
 
 FORMAT = 4
 CHECKPOINT = "checkpoint.pt"
+BEST = f"best/{CHECKPOINT}"
 CHECKPOINT_SECONDS = 180
 # What it takes to read NumPy's numbers, which format 1 may hold.
-NUMPY: list[Any] = [np.int64(0).__reduce__()[0], np.dtype, *(type(np.dtype(c)) for c in "bhilqefd")]
+NUMPY: list = [np.int64(0).__reduce__()[0], np.dtype, *(type(np.dtype(c)) for c in "bhilqefd")]
 
 
+@dataclass
 class Folder:
-    """A run's folder, with `latest`, the checkpoint of its last whole iteration, and the best."""
+    """A run's folder, with the checkpoint of its last whole iteration, and the best."""
 
+    args: Settings
+    latest: Checkpoint
+    eval_envs: MakeEnvs
     saved_at = -inf
     unsaved = False
+    spare_envs = True  # whether evaluations can play while the run trains, and so choose the best
     best_episodes = 0  # on how many the best policy was scored; 0 if not by this process
 
-    def __init__(
-        self, args: Settings, start: Checkpoint, eval_envs: MakeEnvs, cleanup: ExitStack
-    ) -> None:
-        self.args = args
-        self.latest = start
-        self.eval_envs = eval_envs
-        self.path = Path(args.run_dir)
-        self.best_path = self.path / "best" / CHECKPOINT
-        with shared_errors():
-            if leads():
-                self.claim(cleanup)
+    @property
+    def path(self) -> Path:
+        return Path(self.args.run_dir)
 
     @property
     def step(self) -> int:
@@ -2802,22 +2876,20 @@ class Folder:
 
     def claim(self, cleanup: ExitStack) -> None:
         """Lock the folder, and refuse it if another run has it or has saved to it meanwhile."""
-        with writing_to(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
+        path = self.path
+        with writing_to(path):
+            makedirs(path, exist_ok=True)
+        cause = f"another run is using {path}"
         fix = "stop it, or choose another --run-dir. If it is dead, delete the folder's .lock"
-        refusal = RunError(f"another run is using {self.path}: {fix}")
-        try:
-            cleanup.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
-        except filelock.Timeout:
-            raise refusal from None
-        except (OSError, NotImplementedError):  # a cluster's file system may have no locks
-            pass
-        exists = (self.path / CHECKPOINT).exists()
-        if exists and read_checkpoint(self.path)["global_step"] != self.step:
-            raise refusal
-        self.unsaved = self.step > 0 and not exists  # it goes on from another folder
+        # A cluster's file system may have no locks.
+        with suppress(OSError, NotImplementedError), explained(cause, fix, Timeout):
+            cleanup.enter_context(FileLock(path / ".lock", timeout=0))
+        if exists(path / CHECKPOINT):
+            require(read_checkpoint(path)["global_step"] == self.step, f"{cause}: {fix}")
+        else:
+            self.unsaved = self.step > 0  # it goes on from another folder
 
-    def keep(self, changes: Checkpoint) -> None:
+    def keep(self, **changes: object) -> None:
         self.unsaved = True
         self.latest = self.latest | changes
 
@@ -2827,34 +2899,38 @@ class Folder:
         self.unsaved = False
         self.saved_at = perf_counter()
 
-    def evaluate(self, closing: bool, keep_best: bool = True) -> Info:
+    def evaluate(self, closing: bool) -> Info:
         """Score the latest policy, and keep it in best/ unless the one there scores more."""
-        episodes = self.args.eval_episodes if closing else min(self.args.eval_episodes, 10)
+        args = self.args
+        episodes = args.eval_episodes if closing else min(args.eval_episodes, 10)
         if not (leads() and episodes):
             return {}
-        score = partial(evaluate, args=self.args, make_envs=self.eval_envs, episodes=episodes)
-        scores = score(self.latest, sample_too=closing)
-        if not keep_best:
-            return scores
-        best = self.latest | {"best_return": self.merit(scores)}
-        if self.best_path.exists():
-            rival = read_checkpoint(self.best_path)
-            if self.best_episodes != episodes:  # compare on the same episodes
-                rival["best_return"] = self.merit(score(rival))
-            best = max(best, rival, key=operator.itemgetter("best_return"))
-        self.best_episodes = episodes
-        write_checkpoint(best | {"best_episodes": episodes}, self.best_path)
-        return scores
 
-    def merit(self, scores: Info) -> float:
-        """The return. From images, that of sampled actions counts too, if it is higher."""
-        sampled = scores["eval_sampled_return_mean"] if self.latest["task"]["images"] else -inf
-        return max(scores["eval_return_mean"], sampled)
+        def score(saved: Checkpoint, sample_too: bool = False) -> Info:
+            """It also notes the return in `saved`. From images, sampled actions count too."""
+            scores = evaluate(saved, args, self.eval_envs, episodes, sample_too)
+            sampled = scores["eval_sampled_return_mean"] if saved["task"]["images"] else -inf
+            saved["best_return"] = max(scores["eval_return_mean"], sampled)
+            return scores
+
+        best = self.latest.copy()
+        scores = score(best, closing)
+        if not self.spare_envs:
+            return scores
+        path = self.path / BEST
+        if exists(path):
+            rival = read_checkpoint(path)
+            if self.best_episodes != episodes:  # compare on the same episodes
+                score(rival)
+            best = max(best, rival, key=itemgetter("best_return"))
+        self.best_episodes = best["best_episodes"] = episodes
+        write_checkpoint(best, path)
+        return scores
 
     def read_summary(self) -> Info:
         """The saved summary, if it is that of the latest step."""
         with suppress(OSError, ValueError, KeyError):
-            summary = json.loads((self.path / "summary.json").read_text())
+            summary = loads((self.path / "summary.json").read_text())
             if summary["global_step"] == self.step:
                 return summary
         return {}
@@ -2863,9 +2939,9 @@ class Folder:
 def choose_folder(args: Args, saved: Checkpoint) -> str:
     """The run's folder, which must not hold the work of another run."""
     source = args.evaluate or args.resume
-    home = Path(source).expanduser() if source else None
-    if home and home.is_file():  # a checkpoint under another name has no folder of its own
-        home = home.parent if home.name == CHECKPOINT else None
+    # A checkpoint under another name has no folder of its own.
+    file = source and checkpoint_in(source)
+    home = file.parent if file and file.name == CHECKPOINT else None
     name = (
         f"{args.env_id}__{args.exp_name or SCRIPT}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
     )
@@ -2873,13 +2949,20 @@ def choose_folder(args: Args, saved: Checkpoint) -> str:
     if args.evaluate:
         return str(folder)
     if home and same_place(folder, home):
-        if "best_return" in saved:
-            raise RunError(f"{folder} keeps a run's best policy: resume it into a new --run-dir")
-    elif any(
-        os.path.exists(folder / x) for x in [CHECKPOINT, f"best/{CHECKPOINT}", "summary.json"]
-    ):
-        raise RunError(f"{folder} already holds a run: --resume it, or use another --run-dir")
+        require(
+            "best_return" not in saved,
+            f"{folder} keeps a run's best policy: resume it into a new --run-dir",
+        )
+    else:
+        taken = any(exists(folder / x) for x in (CHECKPOINT, BEST, "summary.json"))
+        require(not taken, f"{folder} already holds a run: --resume it, or use another --run-dir")
     return str(folder)
+
+
+def checkpoint_in(source: str | Path) -> Path:
+    """The file that is meant by a run's folder, or by a checkpoint's own path."""
+    path = Path(source).expanduser()
+    return path if isfile(path) or path.suffix == ".pt" else path / CHECKPOINT
 
 
 def same_place(*paths: str | Path) -> bool:
@@ -2895,18 +2978,13 @@ def load_agent(run_dir: str | Path) -> Agent:
     return restore_agent(read_checkpoint(run_dir)).eval().requires_grad_(False)
 
 
-DIFFERENT = "the saved network differs: use the code that trained it"
-
-
 @torch_defaults()
 def restore_agent(saved: Checkpoint, add_missing: bool = False) -> Agent:
     """With `add_missing`, a weight that was not saved keeps its fresh, random values."""
-    with torch.random.fork_rng(devices=[]):
+    with fork_rng(devices=()):
         agent = Agent(Task(**saved["task"]), saved["args"]["hidden_sizes"])
-    try:
+    with explained("the saved network differs", "use the code that trained it"):
         agent.load_state_dict((agent.state_dict() if add_missing else {}) | saved["agent"])
-    except RuntimeError as error:
-        raise RunError(DIFFERENT) from error
     return agent
 
 
@@ -2919,117 +2997,110 @@ def fingerprint(saved: Checkpoint, seed: int = 0) -> Tensor:
         rows = torch.arange(8 * agent.task.obs_size).view(8, -1) * 37 % 101
         policy, value = agent.networks(rows.float())
     likeliest = policy.most_likely()
-    return torch.stack([value, policy.log_prob(0 * likeliest), policy.log_prob(likeliest)])
+    return stack((value, policy.log_prob(0 * likeliest), policy.log_prob(likeliest)))
 
 
+@torch_defaults()
 def read_checkpoint(source: str | Path) -> Checkpoint:
     """The one door for checkpoints: any format comes back as the newest."""
-    path = Path(source).expanduser()
-    if not (os.path.isfile(path) or path.suffix == ".pt"):
-        path /= CHECKPOINT
-    if not os.path.isfile(path):
-        raise RunError(f"there is no {path}: name the folder of an earlier run")
+    path = checkpoint_in(source)
+    require(isfile(path), f"there is no {path}: name the folder of an earlier run")
     try:
-        with zipfile.ZipFile(path) as archive, torch.serialization.safe_globals(NUMPY):
-            if archive.testzip():
-                raise ValueError("a checksum differs")
+        with ZipFile(path) as archive, torch.serialization.safe_globals(NUMPY):
+            require(not archive.testzip(), "a checksum differs")
             saved = torch.load(path, map_location="cpu", weights_only=True)
         script = saved["script"]
         version = int(saved["format"])
     except Exception as error:  # damaged bytes can raise almost anything
         raise RunError(f"{path} is damaged, cut short or no checkpoint: restore a copy") from error
-    if version > FORMAT:
-        raise RunError(f"{path} has the newer format {version}: update {SCRIPT}.py")
-    if script != SCRIPT:
-        raise RunError(f"{path} was saved by {script}.py: open it with that script")
-    for migrate in [from_format_1, from_format_2, from_format_3][version - 1 :]:
+    require(version <= FORMAT, f"{path} has the newer format {version}: update {SCRIPT}.py")
+    require(script == SCRIPT, f"{path} was saved by {script}.py: open it with that script")
+    for migrate in (from_format_1, from_format_2, from_format_3)[version - 1 :]:
         migrate(saved)
-    for right, found in zip(saved.get("fingerprint", []), fingerprint(saved), strict=False):
-        if (found - right).norm() > 0.02 * right.norm() + 1e-3:  # more than any rounding
-            raise RunError(DIFFERENT)
+    for right, found in zip(saved.get("fingerprint", ()), fingerprint(saved)):
+        if found.dist(right) > 0.02 * right.norm() + 1e-3:  # more than any rounding
+            raise RunError("the saved network differs: use the code that trained it")
     return saved
 
 
 def from_format_1(saved: Checkpoint) -> None:
     """It trained with plain Adam, and held NumPy's numbers, some of them as text."""
     args = saved["args"]
-    args |= {
-        name: x for name, x in [("optimizer", "adam"), ("fence_coef", 0)] if hasattr(Args, name)
-    }
+    args["optimizer"] = "adam"
+    if hasattr(Args, "fence_coef"):
+        args["fence_coef"] = 0
     for name in args.keys() - {"env_id", "env_kwargs", "exp_name", "run_dir"}:
-        args[name] = plain(tree_map_only(str, parse_value, args[name]), name)
-    saved |= {"global_step": int(saved["global_step"]), "gain": float(saved["gain"])}
-    rename_weights(saved, "^value_norm", "networks.value_norm")
+        args[name] = plain(tree_map_only(str, parse_value, args[name]))
+    saved.update(global_step=int(saved["global_step"]), gain=float(saved["gain"]))
 
 
-@torch_defaults()
 def from_format_2(saved: Checkpoint) -> None:
     """It held settings that had no effect, and did not say which were derived."""
     args = saved["args"]
     old = saved["task"]
     saved["derived"] = ["update_epochs", "gae_lambda"]
     args["hidden_sizes"] = () if old["image"] else tuple(args["hidden_sizes"])
-    for name in POOL_SETTINGS if ":" not in args["env_id"] else []:
+    for name in POOL_SETTINGS if ":" not in args["env_id"] else ():
         args["env_kwargs"].pop(name, None)
     if args["env_id"].startswith("MetaWorld/") and not saved.get("own_envs"):
         args["env_kwargs"].setdefault("partially_observable", True)
     # It had at most one image, and then no vector, and hid at most the last two parts.
     unseen = old["obs_size"] - old["actor_size"]
-    black = torch.zeros(old["image"], dtype=torch.uint8)
-    images = [{"low": black, "high": black + 255, "pad": False}] if old["image"] else []
+    black = zeros(old["image"], dtype=torch.uint8)
+    images = [dict(low=black, high=black + 255, pad=False)] if old["image"] else []
     layout = old["fields"], old.get("shapes", []), images, old["obs_size"]
-    sizes = [*map(columns_of, *layout[:2])] or [unseen]  # format 1 hid at most one
+    sizes = list(map(columns_of, *layout[:2])) or [unseen]  # format 1 hid at most one
     hidden_parts = 2 if unseen > sizes[-1] else min(unseen, 1)
     seen = len(old["fields"]) - hidden_parts
     saved["task"] = Task(*layout, (0, seen), (0, unseen), old["actions"])._asdict()
-    rename_weights(saved, r"\.encoder\.", ".encoders.0.")
     saved["agent"] = Normaliser(0).state_dict(prefix="networks.obs_norm.") | saved["agent"]
 
 
-@torch_defaults()
+@torch.no_grad()
 def from_format_3(saved: Checkpoint) -> None:
-    """Its weights had other names and one flat optimiser, and its normalisers never forgot."""
+    """Its weights had other names and one flat optimiser, and its normalisers held sums."""
     args = saved["args"]
     args.pop("level_values", None)
-    saved["derived"] = [name for name in saved["derived"] if name in args]
+    saved["derived"] = list(args.keys() & saved["derived"])
     saved["split_above"] = Optimizer.split_above if "blocks" in saved else inf
     for image in saved["task"]["images"]:  # they all held bytes
-        image |= {"low": image["low"].byte(), "high": image["high"].byte()}
-    rename_weights(saved, r"^networks\.(actor|critic)\.", r"networks.\1.layers.")
-    rename_weights(saved, r"^networks\.(actor|critic)_head", r"networks.\1.head")
-    rename_weights(saved, r"^networks\.actions", "networks.actor.actions")
-    gone = r"networks\.(outcomes|\w+_norm\.sums)"
-    weights = {name: x for name, x in saved["agent"].items() if not re.match(gone, name)}
-    batches = torch.tensor(saved["global_step"] / args["num_envs"] / args["num_steps"])
-    saved["agent"] = weights | {f"networks.{x}_norm.batches": batches for x in ("obs", "value")}
+        image.update(low=image["low"].byte(), high=image["high"].byte())
+    weights = {}
+    for name, x in saved["agent"].items():
+        for pattern, new in OLD_NAMES:
+            name = re.sub(pattern, new, name)
+        if not re.match(r"networks\.(outcomes|\w+_norm\.sums)", name):
+            weights[name] = x
+    batches = tensor(saved["global_step"] / args["num_envs"] / args["num_steps"])
+    weights["networks.obs_norm.batches"] = weights["networks.value_norm.batches"] = batches
+    saved["agent"] = weights
     if not fingerprint(saved).equal(fingerprint(saved, seed=1)):  # its noise had no seed
         saved.pop("fingerprint", None)
 
-    # Cut the optimiser's vectors into weights, in the old order, and join them for each learner.
+    # Lay each of the optimiser's vectors over a spare agent's weights, and read it off by learner.
     agent = restore_agent(saved, add_missing=True)
     trained = {name: x for name, x in agent.named_parameters() if x.requires_grad}
-    order = [trained[name] for name in weights if name in trained]
     old = saved["optimizer"]
-    saved["optimizer"] = {"learning_rate": old["learning_rate"]}
+    saved["optimizer"] = state = {"learning_rate": old["learning_rate"]}
     for key in old.keys() & {"mean", "square"}:
-        pieces: dict[Tensor, Tensor] = dict(
-            zip(order, old[key].split([x.numel() for x in order]), strict=True)
-        )
+        vector_to_parameters(old[key], [trained[name] for name in weights if name in trained])
         for name, own in weights_by_learner(agent.networks).items():
-            joined = torch.cat([pieces.get(x, torch.zeros(x.numel())) for x in own])
-            saved["optimizer"] |= {
-                f"averages.{name}.{key}": joined,
-                f"averages.{name}.steps": old["steps"],
-            }
+            state[f"averages.{name}.{key}"] = parameters_to_vector(own)
+            state[f"averages.{name}.steps"] = old["steps"]
 
 
-def rename_weights(saved: Checkpoint, pattern: str, new: str) -> None:
-    saved["agent"] = {re.sub(pattern, new, name): x for name, x in saved["agent"].items()}
+OLD_NAMES = (  # of weights in formats 1 to 3, and what takes their place
+    ("^value_norm", "networks.value_norm"),
+    (r"\.encoder\.", ".encoders.0."),
+    (r"^networks\.(actor|critic)\.", r"networks.\1.layers."),
+    (r"^networks\.(actor|critic)_head", r"networks.\1.head"),
+    (r"^networks\.actions", "networks.actor.actions"),
+)
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
-    data = io.BytesIO()
-    torch.save(checkpoint | {"fingerprint": fingerprint(checkpoint)}, data)
+    data = BytesIO()
+    torch.save(dict(checkpoint, fingerprint=fingerprint(checkpoint)), data)
     write_atomically(path, data.getvalue())
 
 
@@ -3039,17 +3110,18 @@ def write_atomically(path: Path, data: bytes) -> None:
         return
     draft = path.with_suffix(".partial")
     with writing_to(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
+        makedirs(path.parent, exist_ok=True)
+        with open(draft, "wb") as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            fsync(file)
         draft.replace(path)
 
 
 def writing_to(folder: str | Path) -> Any:
-    fix = "free some space or choose another --run-dir"
-    return explained(f"cannot write to {folder}", fix, OSError)
+    return explained(
+        f"cannot write to {folder}", "free some space or choose another --run-dir", OSError
+    )
 
 
 # ---- Logs ----------------------------------------------------------------------------------------
@@ -3058,21 +3130,25 @@ def writing_to(folder: str | Path) -> Any:
 def measured(scalars: Scalars, pools: list[Envs], args: Settings, began: float) -> Scalars:
     """The algorithm's scalars, and those of the environments and the clock since `began`."""
     mine = [(envs.episodes.fair_sample(), envs.bootstrapped) for envs in pools]
-    samples, bootstrapped = zip(*sum(gather(mine), []), strict=True)
+    samples, bootstrapped = zip(*chain(*gather(mine)))
     tags = ["charts/episodic_return", "charts/episodic_length", "charts/success_rate"]
     tags += [f"info/{key}" for key in args.log_info]
-    means = torch.cat(samples, 1).nanmean(1).tolist()
-    episodes = {tag: x for tag, x in zip(tags, means, strict=True) if not math.isnan(x)}
+    means = cat(samples, 1).nanmean(1).tolist()
+    scalars |= {tag: x for tag, x in zip(tags, means) if not isnan(x)}
     batch = args.num_envs * args.num_steps
     scalars["charts/reward_per_step"] -= sum(bootstrapped) / batch
-    stepping = sum(envs.seconds for envs in pools)
+    stepping = 0.0
     for envs in pools:
+        stepping += envs.seconds
         envs.seconds = envs.bootstrapped = 0
     collected = pools[-1].received_at
     now = perf_counter()
-    times = {"time/env": stepping, "time/policy": collected - began - stepping}
-    times |= {"time/update": now - collected, "charts/SPS": batch / (now - began)}
-    return scalars | episodes | times
+    return scalars | {
+        "time/env": stepping,
+        "time/policy": collected - began - stepping,
+        "time/update": now - collected,
+        "charts/SPS": batch / (now - began),
+    }
 
 
 class Report:
@@ -3080,44 +3156,50 @@ class Report:
 
     shown_at = -inf
 
-    def __init__(self, args: Settings, step: int, cleanup: ExitStack) -> None:
-        self.args = args
-        self.first_step = step
-        self.cleanup = cleanup.enter_context(ExitStack())
-        self.latest: Scalars = {}  # each tag's last value
-        layout = "{percentage:3.0f}%|{bar}| {remaining} left, {desc}"
-        quiet = not (leads() and sys.stderr.isatty())
-        bar = tqdm(total=args.total_timesteps, initial=step, disable=quiet, bar_format=layout)
-        self.bar = cleanup.enter_context(bar)
+    def __init__(self, args: Settings, step: int, cleanup: ExitStack):
+        @cache
+        def open_writer() -> Any:
+            """Called for the first number, so that a run with nothing to do leaves no file."""
+            # Purging hides what a killed run logged after its last save.
+            writer = SummaryWriter(args.run_dir, purge_step=step + 1)
+            cleanup.callback(writing_to(args.run_dir)(writer.close))
+            # Indented text is code to Markdown, so that a user's | or * stays as it is.
+            text = "".join(f"    {name} = {x!r}\n" for name, x in asdict(args).items())
+            writer.add_text("hyperparameters", text, step)
+            return writer.file_writer
 
-    @cached_property
-    def writer(self) -> Any:
-        """Opened for the first number, so that a run with nothing to do leaves no file."""
-        # Purging hides what a killed run logged after its last save.
-        writer = SummaryWriter(self.args.run_dir, purge_step=self.first_step + 1)
-        self.cleanup.callback(writing_to(self.args.run_dir)(writer.close))
-        # Indented text is code to Markdown, so that a user's | or * stays as it is.
-        text = "".join(f"    {name} = {x!r}\n" for name, x in asdict(self.args).items())
-        writer.add_text("hyperparameters", text, self.first_step)
-        return writer.file_writer
+        self.args = args
+        self.writer = open_writer
+        self.latest: Scalars = {}  # each tag's last value
+        bar = tqdm(
+            total=args.total_timesteps,
+            initial=step,
+            disable=not (leads() and sys.stderr.isatty()),
+            bar_format="{percentage:3.0f}%|{bar}| {remaining} left, {desc}",
+        )
+        self.bar = cleanup.enter_context(bar)
+        self.status = say if bar.disable else bar.set_description_str
 
     def iteration(self, step: int, scalars: Scalars, ratios: Tensor) -> None:
         ratios = ratios[:: len(ratios) // 2048 + 1]  # more would wake NumPy's threads, which spin
-        charts = histogram("losses/ratio", ratios.double(), "sturges").value if len(ratios) else []
+        charts = histogram("losses/ratio", ratios.double(), "sturges").value if len(ratios) else ()
         self.write(step, scalars, *charts)
-        self.bar.update(step - self.bar.n)
-        if perf_counter() - self.shown_at < (10 if self.bar.disable else 1):
+        bar = self.bar
+        bar.update(step - bar.n)
+        if perf_counter() - self.shown_at < (10 if bar.disable else 1):
             return
         self.shown_at = perf_counter()
         names = {"charts/episodic_return": "return", "charts/success_rate": "success"}
         if "charts/episodic_return" not in scalars:
             names = {"eval/episodic_return": "evaluation", "charts/reward_per_step": "reward/step"}
-        words = [f"step {step:,}"] if self.bar.disable else []
-        words.append(f"{tqdm.format_sizeof(scalars['charts/SPS'])} steps/s")
-        words += [f"{names[tag]} {self.latest[tag]:.4g}" for tag in names if tag in self.latest]
-        self.status(", ".join(words))
+        line = f"step {step:,}, " if bar.disable else ""
+        line += f"{tqdm.format_sizeof(scalars['charts/SPS'])} steps/s"
+        for tag in names:
+            if tag in self.latest:
+                line += f", {names[tag]} {self.latest[tag]:.4g}"
+        self.status(line)
 
-    def evaluation(self, step: int, scores: Info) -> Scalars:
+    def evaluation(self, step: int, scores: Info | None) -> Scalars:
         """Print and log an evaluation, if there was one, and return its scalars."""
         if not scores:
             return {}
@@ -3136,18 +3218,14 @@ class Report:
         self.write(step, scalars)
         return scalars
 
-    def write(self, step: int, scalars: Scalars, *more: Summary.Value) -> None:
+    def write(self, step: int, scalars: Scalars, *more: Any) -> None:
         self.latest |= scalars
         values = [Summary.Value(tag=tag, simple_value=x) for tag, x in scalars.items()]
         if leads():
             with writing_to(self.args.run_dir):  # as one event: each costs a checksum in Python
-                self.writer.add_summary(Summary(value=[*values, *more]), step)
+                self.writer().add_summary(Summary(value=chain(values, more)), step)
 
-    def status(self, text: str) -> None:
-        show = say if self.bar.disable else self.bar.set_description_str
-        show(text)
-
-    def close(self, step: int, scores: Info) -> None:
+    def close(self, step: int, scores: Info | None) -> None:
         self.bar.close()
         self.evaluation(step, scores)
         for key in self.args.log_info:
@@ -3167,8 +3245,8 @@ def say(line: str) -> None:
 def main() -> None:
     tune_process()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a pipe on Windows has no γ
+    # A pipe on Windows has no γ.
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     show = threading.excepthook  # a full disk also stops TensorBoard's thread; `train` reports it
     threading.excepthook = lambda hook: isinstance(hook.exc_value, OSError) or show(hook)
     try:
@@ -3206,25 +3284,24 @@ def parse(words: Names, kind: type[Args] = Args) -> Any:
             pairs.append(word)
         elif value:  # as in --env-kwargs=KEY VALUE
             pairs.append(value)
-    values: Info = asdict(tyro.cli(kind, args=for_tyro)) | {"env_kwargs": parse_pairs(pairs)}
+    values: Info = dict(asdict(tyro.cli(kind, args=for_tyro)), env_kwargs=parse_pairs(pairs))
     return kind(**{name: x for name, x in values.items() if name in named})
 
 
 def parse_pairs(words: list[str]) -> Info:
     if len(words) % 2:
         raise RunError(f"--env-kwargs has no value for {words[-1]}: give KEY VALUE pairs")
-    return dict(zip(words[::2], map(parse_value, words[1::2]), strict=True))
+    return dict(zip(words[::2], map(parse_value, words[1::2])))
 
 
 def parse_value(text: str) -> Any:
     """The value that a word on the command line stands for."""
-    text = text.strip()
     with suppress(ValueError):
         return int(text)
     with suppress(ValueError):  # 1e3 is a whole number, and 1000.0 is not
         number = float(text)
         return int(number) if "e" in text.lower() and number.is_integer() else number
-    for read in (ast.literal_eval, json.loads) if text.startswith(tuple("[({'\"")) else ():
+    for read in (ast.literal_eval, loads) if text.startswith(tuple("[({'\"")) else ():
         with suppress(ValueError, SyntaxError, TypeError):
             return read(text)
     words = dict(true=True, yes=True, on=True, false=False, no=False, off=False, none=None)

@@ -42,7 +42,7 @@ MISTAKES = [
     ({"hidden_sizes": (3 * 10**7,)}, "do not fit in memory: lower --hidden-sizes"),
     ({"hidden_sizes": [64, [1, 2]]}, "--hidden-sizes is .*: it must be a number"),
     ({"run_dir": "x" * 256}, "cannot write to x"),
-    ({"env_kwargs": {"table": np.eye(2)}}, "--env-kwargs holds a ndarray.*lists"),
+    ({"env_kwargs": {"table": np.eye(2)}}, "--env-kwargs cannot be saved .*ndarray.*lists"),
     ({"hidden_sizes": (10**6, 10**6)}, "do not fit in memory: lower --hidden-sizes"),
     ({"resume": ""}, "--resume is '': it must have at least 1 character"),
     ({"evaluate": ""}, "--evaluate is '': it must have at least 1 character"),

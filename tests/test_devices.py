@@ -22,7 +22,7 @@ def test_the_steps_stay_on_their_device_and_read_nothing_back(ppo, image, monkey
         monkeypatch.setattr(Toy, "observe", lambda _: np.zeros((16, 36 * 36 + 8), np.uint8))
     run = Rig(ppo, networks=networks, clip_vloss=True, adaptive_kl=0.02)
     rollout = run.rollout
-    run.args = ppo.TensorSettings(run.args, torch.device("meta"))
+    run.args = ppo.TensorSettings(run.args, rollout.reward)
     outputs = [ppo.act(networks, rollout.flat(), torch.arange(16, device="meta"), rollout.obs[0])]
     run.advantages()
     outputs += run.update().values()
@@ -37,7 +37,8 @@ def test_a_step_of_the_pool_takes_two_torch_calls_besides_acting(ppo):
 
     class Count(TorchFunctionMode):
         def __torch_function__(self, function, types, arguments=(), options=None):
-            calls.append(function)
+            if function.__name__ != "__get__":  # which only reads an attribute
+                calls.append(function)
             return function(*arguments, **options or {})
 
     def count(steps):
@@ -58,7 +59,7 @@ def test_a_step_of_the_pool_takes_two_torch_calls_besides_acting(ppo):
 def test_compiling_for_a_gpu_names_its_own_needs(ppo, small, monkeypatch, lacks, message):
     monkeypatch.setenv("CXX", "no-such")  # which only a CPU needs
     monkeypatch.setenv("CC", "no-such" if lacks == "CC" else "sh")
-    monkeypatch.setattr(ppo, "pick_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(ppo, "on_gpu", lambda _: True)
     monkeypatch.setattr(torch, "ones", lambda *_, **__: torch.zeros(1))
     monkeypatch.setattr(ppo, "has_triton", lambda: lacks != "triton")
     with monkeypatch.context() as patch:
@@ -76,11 +77,12 @@ def test_a_card_that_torch_cannot_use_is_named(ppo, small, monkeypatch):
     refused(ppo, small(ppo), "no kernel image.*--no-cuda")
 
 
-def test_a_callers_precision_is_read_and_put_back(ppo, small):
+def test_a_callers_precision_is_read_and_put_back(ppo, small, monkeypatch):
+    monkeypatch.setattr(ppo, "on_gpu", lambda _: True)
     for callers in ["ieee", "tf32", "none"]:  # the last is torch's default
         torch.backends.cuda.matmul.fp32_precision = callers
         with ExitStack() as cleanup:
-            assert ppo.set_precision(small(ppo), torch.device("cuda"), cleanup) is False
+            assert ppo.set_precision(small(ppo), cleanup) is False
             assert torch.backends.cuda.matmul.fp32_precision == "tf32"
             assert callers == "tf32" or torch.backends.cuda.matmul.allow_tf32  # both agree
         assert torch.backends.cuda.matmul.fp32_precision == callers

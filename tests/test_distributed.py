@@ -217,9 +217,9 @@ def test_compiled_code_notices_a_group_that_comes_and_goes(ppo, monkeypatch):
 
 def test_a_rank_that_fails_on_a_gpu_does_not_wait_to_leave_the_group(ppo, small, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(ppo, "pick_device", lambda _: torch.device("cuda", 0))
-    monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
-    dist = mock.Mock(is_initialized=lambda: False, rendezvous=lambda _: iter([(mock.Mock(), 0, 2)]))
+    monkeypatch.setattr(ppo, "on_gpu", lambda _: True)
+    monkeypatch.setattr(ppo, "cuda", mock.MagicMock(device_count=lambda: 2))
+    dist = mock.Mock(rendezvous=lambda _: iter([(mock.Mock(), 0, 2)]))
     monkeypatch.setattr(ppo, "dist", dist)
     with pytest.raises(ZeroDivisionError), ExitStack() as cleanup:
         ppo.enter_process(small(ppo), cleanup)

@@ -57,7 +57,7 @@ def test_only_slow_simulators_share_a_queue(monkeypatch, env_id, envs, cores, th
     ppo = ppo_discrete if env_id == "CartPole-v1" else ppo_continuous
     monkeypatch.setattr(ppo, "cores", lambda: cores)
     env, _ = pools(ppo, env_id, envs)
-    assert [pool.config["num_threads"] for pool in env.pools] == threads
+    assert [pool.config["num_threads"] for pool, _ in env.pools] == threads
 
 
 def test_pools_served_in_turn_fill_their_own_columns(ppo):

@@ -7,7 +7,7 @@ import torch._inductor.compile_fx
 import torch.distributed as dist
 from helpers import assert_same, both, checkpoint, curve, edited
 
-ON_A_CPU = "record = on_gpu and", "record ="
+ON_A_CPU = "record = on_gpu(args) and", "record ="
 SIZES = {"total_timesteps": 128 * 7, "update_epochs": 2, "hidden_sizes": (8,)}
 LOOP = "    while step < args.total_timesteps:\n"
 HALVE = '        optimizer.averages["actor"].mean = optimizer.averages["actor"].mean / 2\n'
@@ -63,9 +63,9 @@ def test_edits_reach_a_graph_that_was_already_recorded(ppo, small, monkeypatch):
 @pytest.mark.parametrize(
     "bug",
     [
-        ("self.inputs[i].copy_(x)", "pass"),
-        ("return [x.clone() for x in self.outputs]", "return self.outputs"),
-        ("if self.calls >= 4:", "if self.calls > 4:"),
+        ("inputs[i].copy_(x)", "pass"),
+        ("return [x.clone() for x in outputs]", "return outputs"),
+        ("if calls >= 4:", "if calls > 4:"),
     ],
     ids=["stale inputs", "results overwritten", "the recorded step is lost"],
 )
