@@ -337,7 +337,7 @@ class ActorCritic(Module):
         return self.actor(state), self.critic(state)
 
     def encode(self, obs: Tensor) -> State:
-        images = obs.tensor_split([*accumulate(self.pixels)], 1)
+        images = obs.tensor_split(list(accumulate(self.pixels)), 1)  # and the vector, unused here
         with autocast("cpu", torch.bfloat16, enabled=self.bf16):
             encoded = [encoder(x) for encoder, x in zip(self.encoders, images)]
         vector = self.vector(obs)
@@ -571,7 +571,7 @@ def minibatch(rollout: Rollout, rows: Tensor, value_norm: Normaliser) -> Rollout
     # Rows that are not valid may hold NaN, which would survive a weight of 0, so they are zeroed.
     unused = ~batch.valid
     for x in batch:
-        x.transpose(0, -1).masked_fill_(unused, 0)  # the mask applies along the last axis
+        x.transpose(0, -1).masked_fill_(unused, 0)  # a mask lines up with the last axis
     return batch
 
 
@@ -594,7 +594,7 @@ def gradients_of_mean(
 
 
 def size_of(weights: Iterable[Tensor]) -> int:
-    return sum(x.numel() for x in weights)
+    return sum(map(torch.numel, weights))
 
 
 def clip_norm(gradient: Tensor, longest: float) -> Tensor:
@@ -627,7 +627,7 @@ def log_of(losses: list[Loss], valid: Tensor) -> Log:
     """Each logged value's sum over the valid rows."""
     logged = {name: x for loss in losses for name, x in loss.logged.items()}
     # `valid` goes first and is dropped again, since there may be nothing else to stack.
-    table = stack((valid, *(x.expand_as(valid) for x in logged.values())))[1:]
+    table = stack((valid.float(), *(x.expand_as(valid) for x in logged.values())))[1:]
     return Log([f"losses/{name}" for name in logged], table.where(valid, 0).sum(1))
 
 
@@ -698,7 +698,7 @@ class Optimizer(Module):
         weights, rates, changes, momenta = [], [], [], []
         for name, gradient in gradients.items():
             own = list(chain(*map(self.split, self.weights[name])))
-            sizes = [x.numel() for x in own]
+            sizes = list(map(torch.numel, own))
             change, momentum = self.averages[name](gradient)
             weights += own
             rates += [self.learning_rate * (self.pace if name == "actor" else 1)] * len(own)
@@ -753,7 +753,7 @@ def muon_batches(weights: Tensors) -> Iterable[Sizes]:
     grain = 256 if weights[0].is_cuda else 8
     batches: dict = {}
     for i, weight in enumerate(weights):
-        if weight.ndim and 1 < len(weight) < weight.numel():  # several rows and columns
+        if weight.ndim and 1 < len(weight) < weight.numel():  # two rows and two columns, or more
             short, long = sorted(weight.flatten(1).shape)  # a convolution has a row per filter
             size = ceil(short / grain), ceil(long / grain / 16)
             batches.setdefault(size, []).append(i)
@@ -862,12 +862,13 @@ class Normaliser(Module):
         reach = (100 * known).where(known > 0, inf)  # an outlier counts as 100 deviations away
         count, mean, std = moments(x.clamp(self.mean - reach, self.mean + reach), valid)
         shift = mean - self.mean
-        # All batches weigh the same, so that the statistics settle, and π and V with them. But the
-        # second replaces the first, in which nothing could tell an outlier.
+        # A plain average over the batches, so that the statistics settle, and π with them. The
+        # rates are 1, 1, ½, ⅓…: the second batch replaces the first, whose outliers went unclipped.
         rate = 1 / self.batches.clamp(min=1)
-        # A scale that has fallen tenfold is followed at once. A rare event that is absent has not.
+        # If the scale has fallen tenfold, move halfway at once. A column that stood still in this
+        # batch, as a rare event's does, has not fallen.
         fallen = (std > 0) & (std.hypot(shift) < known / 10)
-        rate = (rate + fallen / 2).clamp(max=1) * (count > 0) * pace
+        rate = (rate + fallen.float() / 2).clamp(max=1) * (count > 0) * pace
         # The new variance is (1 − rate)·(known² + rate·shift²) + rate·std². hypot is √(a² + b²).
         old = known.hypot(shift * rate.sqrt()) * (1 - rate).sqrt()
         self.std.copy_(old.hypot(std * rate.sqrt()))
@@ -877,12 +878,12 @@ class Normaliser(Module):
 
 def moments(x: Tensor, valid: Tensor) -> tuple:
     """The number of valid rows, and each column's mean and deviation over them."""
-    rows = x.reshape(valid.numel(), prod(x.shape[valid.ndim :]))
+    rows = x.reshape(valid.numel(), -1)
     rows = rows.where(valid.view(-1, 1), 0).double()  # float64 keeps a small deviation exact
     weight = valid.flatten().double()
     sums = cat((weight.sum()[None], weight @ rows, weight @ rows.square_()))
     sums = sum_over_processes(sums)
-    mean, square = (sums[1:] / sums[0].clamp(min=1)).view(2, len(rows.T))
+    mean, square = (sums[1:] / sums[0].clamp(min=1)).view(2, -1)
     std = (square - mean**2).clamp(min=0).sqrt()
     # A deviation below float32's seven digits is only rounding.
     return sums[0], mean.float(), std.where(std > 1e-6 * mean.abs(), 0).float()
@@ -957,7 +958,7 @@ def store_outcomes(groups: Sequence[Group], rollout: Rollout) -> None:
     rollout.reward[:-1] = reward
     rollout.terminated[:-1] = terminated
     rollout.sign[:-1] = 1 - 2 * opponent_is_next
-    ended = outcomes[1:3, :-1].any(0)  # by the step that led to the row
+    ended = outcomes[1:3, :-1].any(0)  # terminated or truncated, by the step that led to the row
     rollout.valid[:-1] = ~(ended & next_step)
 
 
@@ -1175,6 +1176,7 @@ class Run:
         self.sound = False
         step, gain, _, rollout = iteration = next(self.loop)
         state = self.snapshot(wait=False)
+        # For the histogram. A 0 marks a row that is not valid.
         ratios = rollout.log_ratio.exp().where(rollout.valid, 0).to("cpu", non_blocking=True)
         scalars = iteration.scalars  # this waits for the copies above too
         check_finite(iteration, scalars, state["agent"])
@@ -1259,7 +1261,7 @@ def catch_signals(handler: Function, cleanup: ExitStack) -> None:
 
 
 def check_finite(iteration: Iteration, scalars: Scalars, weights: Info) -> None:
-    everything = cat([x.flatten() for x in weights.values()])
+    everything = cat(list(map(torch.flatten, weights.values())))
     # An action's bounds are among them, and may be infinite.
     if everything.isnan().any() or not isfinite(sum(scalars.values())):
         rollout = iteration.rollout
@@ -1340,7 +1342,8 @@ def prepare(args: Args, make_envs: MakeEnvs, eval_envs: MakeEnvs) -> Plan:
     if isinstance(make_envs, VectorEnv):
         asked.num_envs = make_envs.num_envs * ranks()
         require(
-            args.num_envs in (None, asked.num_envs) and (eval_envs or not args.eval_every),
+            args.num_envs in (None, asked.num_envs)
+            and (eval_envs not in (None, make_envs) or not args.eval_every),
             f"the {asked.num_envs} environments are built, and busy until the end: "
             "drop num_envs and eval_every",
         )
@@ -1547,9 +1550,15 @@ def parse_number(value: Any) -> Any:
     return number
 
 
+def parse_pairs(words: list[str]) -> Info:
+    if len(words) % 2:
+        raise RunError(f"--env-kwargs has no value for {words[-1]}: give KEY VALUE pairs")
+    return dict(zip(words[::2], map(parse_value, words[1::2])))
+
+
 # The types in `Args`. pydantic checks each Field, and tyro reads a flag's words by each spec.
 WORD = Spec(1, "NUMBER", lambda words: parse_number(*words), np.isscalar, lambda x: [str(x)])
-WORDS = Spec("*", "KEY VALUE ...", lambda words: parse_pairs(words), lambda _: True, list)
+WORDS = Spec("*", "KEY VALUE ...", parse_pairs, lambda _: True, list)
 Whole = Annotated[int, BeforeValidator(parse_number), WORD]
 Real = Annotated[float, BeforeValidator(parse_number), WORD, Field(allow_inf_nan=False)]
 Count = Annotated[Whole, Field(ge=1)]
@@ -1662,7 +1671,7 @@ def accelerator(args: Settings, networks: ActorCritic, cleanup: ExitStack) -> Fa
         often = function in (act, learn)  # for the rest, generating code costs more than it saves
         # Tracing a loop over more than 128 steps would take too long.
         if often or (record and args.num_steps <= 128):
-            how: Info = dict(inductor=often and options, record=record)
+            how: Info = dict(inductor=often and options, record=record)  # False generates no code
             return torch.compile(
                 function, fullgraph=FULLGRAPH, dynamic=False, backend=backend, options=how
             )
@@ -1696,12 +1705,12 @@ class FastEpoch:
     def __call__(self, gradient_step: Function, minibatches: Tensors) -> Log:
         begin = partial(self.begin, gradient_step, minibatches)
         if not self.apart:
-            return begin(*self.weights)()
+            return begin(*self.weights)()  # all learners in one step; the second call finishes
         finish_actor = begin("actor")
         finish_critic = begin("critic")
         if self.apart:  # `begin` has found no reason against it
             finish_critic = self.submit(finish_critic).result
-        names, values = zip(finish_actor(), finish_critic())
+        names, values = zip(finish_actor(), finish_critic())  # each gives a Log
         return Log(sum(names, []), cat(values))
 
     def begin(self, gradient_step: Function, minibatches: Tensors, *learners: str) -> Function:
@@ -1711,8 +1720,7 @@ class FastEpoch:
 
         def call_unless_repeated(function: Function, *inputs: Tensor) -> Any:
             this = [None if x is rows else x for x in (function, *inputs)]
-            identity = list(map(id, this))
-            if identity == self.last_calls.get(learners):
+            if list(map(id, this)) == list(map(id, self.last_calls.get(learners, ()))):
                 repeated.extend(this)
                 return [None]  # `finish` takes this step, so nothing reads this result
             generator = get_rng_state()
@@ -1721,7 +1729,7 @@ class FastEpoch:
             # Two threads would race if a step drew noise, or read the other's weights.
             self.apart &= generator.equal(get_rng_state()) and others.isdisjoint(inputs)
             if len(outputs) == 1:  # the log. Any more would be for Python code, which must run
-                self.last_calls[learners] = identity
+                self.last_calls[learners] = this
             return outputs
 
         context = copy_context()
@@ -2110,7 +2118,7 @@ def describe_actions(space: Any, masks: Leaves) -> Info:
             counts = start + 2
         case Box() if space.dtype.kind in "iub":
             start = np.int64(space.low)
-            counts = space.high - start + 1
+            counts = np.int64(space.high) - start + 1
         case _:
             recipe = "the recipe for Dict and Tuple actions in docs/recipes.md"
             fix = "ppo_continuous.py" if isinstance(space, Box) else recipe
@@ -2135,7 +2143,7 @@ def kind_of_mask(masks: Leaves, counts: list[int]) -> str:
     ordered = isinstance(masks[0][0][-1], int) or len(set(counts)) == len(counts)
     if len(places) == 1 and ordered and list(map(prod, shapes)) == counts:
         return "parts"
-    shape = len(shapes) == 1 and shapes[0]
+    shape = len(shapes) == 1 and shapes[0]  # False if there are several masks
     # Each choice of each part: all in one row, or in a row for each part if they are of one size.
     rows = [len(counts), counts[0]] if len(set(counts)) == 1 else None
     parts = shape in ([sum(counts)], rows)
@@ -2313,7 +2321,7 @@ class NatureCNN(Module):
 
 def height_axis(shape: Sizes) -> int:
     """An image's height and width are its largest two neighbouring axes. Others are channels."""
-    return int(np.argmax([a * b for a, b in pairwise(shape)]))
+    return int(np.argmax(list(map(prod, pairwise(shape)))))
 
 
 # ---- Environments --------------------------------------------------------------------------------
@@ -2339,7 +2347,7 @@ def start_pools(
     family = family_of(args, make_envs)
     # These step in less time than it would take to send a GPU a second batch of observations.
     instant = family in ("classic_control", "toy_text") and on_gpu(args)
-    size = count // gcd(count, 2) if family and not instant else count
+    size = count // gcd(count, 2) if family and not instant else count  # half, if it is even
     build = make_envs or partial(build_envs, args, stagger=True)
     pools = []
     for first in range(0, count, size):
@@ -2406,7 +2414,7 @@ def check_env(env: Any) -> None:
     )
     if isinstance(env.unwrapped, SyncVectorEnv):
         require(
-            len({id(x.unwrapped) for x in env.unwrapped.envs}) == env.num_envs,
+            len({id(x.unwrapped) for x in env.unwrapped.envs}) == env.unwrapped.num_envs,
             "the vector's slots share one object: make each lambda build its own",
         )
     if wrapper := re.search("Normalize(Observation|Reward)", f"{env} {ask_each(env, '__str__')}"):
@@ -2501,7 +2509,7 @@ class Envs:
         return self.obs, reward, terminated, truncated, info
 
     def step(self) -> Any:
-        """The first one shows whether the results have the right form."""
+        """Step, and check the results' form. A later ValueError is the environment's own."""
         env = self.env
         fix = "return obs, reward, terminated, truncated and an info dict, with one number a reward"
         with explained("the first step failed", fix, () if self.received_at else ValueError):
@@ -2547,7 +2555,7 @@ class Reader:
         # Where the mask comes from, or "". A saved network that had none goes on without.
         self.source = given[0] if given and (not saved or saved.actions["mask"]) else ""
         if self.source:
-            self.first_mask = info.get(self.source)
+            self.mask = info.get(self.source)
             self.mask_space = MultiBinary(np.shape(self.read_mask(info, False)[0]))
             space = Dict(observation=space, action_mask=self.mask_space)
         self.task = task = describe(space, actions, saved)
@@ -2581,9 +2589,13 @@ class Reader:
         key = self.source
         if key == "action_masks()":
             return np.stack(ask_each(self.env, "action_masks"))
-        given = ended | info.get(f"_{key}", np.bool_(key in info))  # Gymnasium marks who gave one
-        require(given.all(), f"info[{key!r}] is missing at a step: give it with each move")
-        return info.get(key, self.first_mask)
+        given = ended | info.get(f"_{key}", key in info)  # Gymnasium marks who gave one
+        require(
+            given is True or given.all(),
+            f"info[{key!r}] is missing at a step: give it with each move",
+        )
+        self.mask = info.get(key, self.mask)
+        return self.mask
 
 
 class Episodes:
@@ -2591,13 +2603,15 @@ class Episodes:
 
     knows_success = False
 
-    def __init__(self, nobody: Array, logged: Names):
-        self.xp = xp = library_of(nobody)
+    def __init__(self, all_false: Array, logged: Names):
+        self.xp = xp = library_of(all_false)
         self.logged = logged
-        self.over = nobody
-        self.present = xp.zeros((3 + len(logged), len(nobody)), dtype=float, device=nobody.device)
+        self.over = all_false
+        self.present = xp.zeros(
+            (3 + len(logged), len(all_false)), dtype=float, device=all_false.device
+        )
         self.last = self.present * nan
-        self.age = nobody * 0  # steps since the environment's episodes began to count
+        self.age = all_false * 0  # steps since the environment's episodes began to count
 
     def add(self, step: Any, valid: Array) -> None:
         reward, terminated, truncated, info = step
@@ -2731,7 +2745,7 @@ class Staggered(Pools):
     def reset(self, **_: object) -> Any:
         limit = time_limit(self) if reset_mode(self) == "NextStep" else 0
         self.steps_left = np.arange(self.num_envs) % 16 * limit // 16  # until the cut; 0 is never
-        self.cut = self.steps_left < 0  # by the last step
+        self.cut = self.steps_left < 0  # who was cut by the last step: none so far
         return super().reset()
 
     def recv(self) -> Any:
@@ -2789,8 +2803,9 @@ def load_egl() -> bool:
 
 EVAL_STEP_LIMIT = 30_000  # for an episode, unless the task has a longer limit of its own
 SCORES = "eval_return_mean", "eval_return_std", "eval_length_mean", "eval_success_rate"
-NO_SCORES = dict.fromkeys((*SCORES, "eval_sampled_return_mean", "eval_episodes_cut"))
-NO_SCORES["eval_episodes"] = 0
+NO_SCORES = dict(
+    dict.fromkeys((*SCORES, "eval_sampled_return_mean", "eval_episodes_cut")), eval_episodes=0
+)
 
 
 def evaluate_saved(given: Args, make_envs: MakeEnvs) -> Info:
@@ -3295,8 +3310,8 @@ def say(line: str) -> None:
 def main() -> None:
     tune_process()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
-    # A pipe on Windows has no γ.
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    with suppress(AttributeError):  # a pipe on Windows has no γ; a notebook has no `reconfigure`
+        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     show = threading.excepthook  # a full disk also stops TensorBoard's thread; `train` reports it
     threading.excepthook = lambda hook: isinstance(hook.exc_value, OSError) or show(hook)
     try:
@@ -3338,14 +3353,9 @@ def parse(words: Names, kind: type[Args] = Args) -> Any:
     return kind(**{name: x for name, x in values.items() if name in named})
 
 
-def parse_pairs(words: list[str]) -> Info:
-    if len(words) % 2:
-        raise RunError(f"--env-kwargs has no value for {words[-1]}: give KEY VALUE pairs")
-    return dict(zip(words[::2], map(parse_value, words[1::2])))
-
-
 def parse_value(text: str) -> Any:
     """The value that a word on the command line stands for."""
+    text = text.strip()
     with suppress(ValueError):
         return int(text)
     with suppress(ValueError):  # 1e3 is a whole number, and 1000.0 is not

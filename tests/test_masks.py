@@ -6,7 +6,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from helpers import checkpoint, curve, refused
-from toys import random_space, samplers
+from toys import Toy, random_space, samplers
 
 BOX = Box(-1, 1, (2,))
 
@@ -204,3 +204,18 @@ def test_continuous_actions_do_not_depend_on_the_critics_part(trained):
     agent = trained(ppo_continuous, samplers(Dict(policy=BOX, critic=Discrete(9)), BOX))
     one, other = ({"policy": [0.5, 0.1], "critic": state} for state in (2, 7))
     assert torch.equal(agent(one), agent(other)) and agent.value(one) != agent.value(other)
+
+
+def test_an_environment_of_tensors_may_give_its_mask_in_info(ppo, small):
+    class Masked(Toy):
+        def reset(self, **options):
+            obs, _ = super().reset(**options)
+            self.info = {"action_mask": torch.tensor([[False, True, False]] * self.num_envs)}
+            return torch.tensor(obs), self.info
+
+        def step(self, actions):
+            assert (actions == 1).all()
+            return *map(torch.tensor, super().step(actions.numpy())[:4]), self.info
+
+    summary = ppo.train(small(ppo, eval_episodes=2), lambda n, _: Masked(n, Discrete(3)))
+    assert summary["eval_return_mean"] == 5

@@ -186,6 +186,7 @@ def test_the_policy_starts_inside_any_range_of_actions(low, high, centre, radius
         (spaces.MultiBinary((2, 2)), 16),
         (spaces.MultiDiscrete([2, 3], start=[5, -1]), 6),
         (spaces.Box(np.array([[1], [0]]), np.array([[2], [1]]), dtype=np.int16), 4),
+        (spaces.Box(1, 2, (2,), np.uint64), 4),
     ],
 )
 def test_discrete_actions_cover_their_space(small, space, combinations):

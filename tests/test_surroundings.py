@@ -9,7 +9,7 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 import torch
-from helpers import SMALL, assert_same, both, checkpoint, python, refused
+from helpers import ROOT, SMALL, assert_same, both, checkpoint, python, refused
 from toys import samplers, toys
 
 
@@ -103,3 +103,14 @@ def test_a_compile_cache_that_cannot_be_made(ppo):
     python(ppo.__file__, *flags, env=env)
     (line,) = python(ppo.__file__, *flags[1:], env=env, check=False).stderr.splitlines()
     assert "TORCHINDUCTOR_CACHE_DIR" in line
+
+
+def test_main_prints_to_a_stream_of_text_such_as_a_notebooks():
+    code = """
+import contextlib, io, ppo_discrete
+with contextlib.redirect_stdout(io.StringIO()) as text:
+    ppo_discrete.main()
+print(text.getvalue())
+"""
+    flags = [*SMALL, "--total-timesteps=1", "--eval-episodes=0"]
+    assert "on cpu" in python("-c", code, *flags, env={"PYTHONPATH": str(ROOT)}).stdout
