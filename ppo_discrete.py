@@ -409,7 +409,7 @@ class Linear(nn.Linear):
         if self.out_features <= 4 and torch.compiler.is_dynamo_compiling():
             # As sums it compiles to faster code: on a GPU all at once, on a CPU output by output.
             if x.is_cuda:
-                return (x[..., None, :] * self.weight).sum(-1) + self.bias
+                return (x.unsqueeze(-2) * self.weight).sum(-1) + self.bias
             outputs = stack([(x * row).sum(-1) for row in self.weight])
             return outputs.movedim(0, -1) + self.bias
         # Storing the weights column by column gives the same result, and a faster backward pass.
@@ -995,6 +995,7 @@ def torch_threads(count: int) -> Block:
 import ast
 import difflib
 import gc
+import logging
 import os
 import random
 import re
@@ -1010,7 +1011,7 @@ from datetime import datetime, timedelta
 from io import BytesIO
 from json import dumps, loads
 from operator import call, getitem, itemgetter, setitem
-from os import PathLike, fspath, fsync, getenv, makedirs
+from os import PathLike, fspath, getenv, makedirs
 from os.path import exists, isfile
 from pathlib import Path
 from shutil import which
@@ -1699,8 +1700,8 @@ class FastEpoch:
         self.weights = weights
         self.apart = apart  # whether the critic learns on a second thread
         self.last_calls: dict = {}  # the ids of a generated function and its inputs
-        thread = ThreadPoolExecutor(1, initializer=partial(set_num_threads, 1))
-        self.submit = cleanup.enter_context(thread).submit
+        self.thread = ThreadPoolExecutor(1, initializer=partial(set_num_threads, 1))
+        cleanup.push(self.thread)  # which waits for it to end
 
     def __call__(self, gradient_step: Function, minibatches: Tensors) -> Log:
         begin = partial(self.begin, gradient_step, minibatches)
@@ -1709,7 +1710,7 @@ class FastEpoch:
         finish_actor = begin("actor")
         finish_critic = begin("critic")
         if self.apart:  # `begin` has found no reason against it
-            finish_critic = self.submit(finish_critic).result
+            finish_critic = self.thread.submit(finish_critic).result
         names, values = zip(finish_actor(), finish_critic())  # each gives a Log
         return Log(sum(names, []), cat(values))
 
@@ -2429,8 +2430,9 @@ def reset_mode(env: VectorEnv) -> object:
 
 def ask_each(env: VectorEnv, method: str, *arguments: object) -> Any:
     """Call each of the single environments, in a vector that is made of such."""
-    singles = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-    return env.unwrapped.call(method, *arguments) if singles else ()
+    if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+        return env.unwrapped.call(method, *arguments)
+    return ()
 
 
 def each_has(env: VectorEnv, name: str) -> bool:
@@ -3179,7 +3181,7 @@ def write_atomically(path: Path, data: bytes) -> None:
         with open(draft, "wb") as file:
             file.write(data)
             file.flush()
-            fsync(file)
+            os.fsync(file)
         draft.replace(path)
 
 
@@ -3242,7 +3244,7 @@ class Report:
             disable=not (leads() and sys.stderr.isatty()),
             bar_format="{percentage:3.0f}%|{bar}| {remaining} left, {desc}",
         )
-        self.bar = cleanup.enter_context(bar)
+        self.bar = cleanup.push(bar)
         self.status = say if bar.disable else bar.set_description_str
 
     def iteration(self, step: int, scalars: Scalars, ratios: Tensor) -> None:
@@ -3325,11 +3327,13 @@ def main() -> None:
 
 
 def tune_process() -> None:
-    """Settings that speed up a whole process, which `train` therefore leaves to its caller."""
+    """Settings for a whole process, which `train` therefore leaves to its caller."""
     # glibc would hand each minibatch's temporaries back to the kernel, and fault them in again.
     libc("mallopt", -1, 2**30)  # M_TRIM_THRESHOLD
     libc("mallopt", -4, 0)  # M_MMAP_MAX
     gc.set_threshold(100_000)  # loading the compiler makes millions of objects, and little garbage
+    # Compiling for a CPU would warn that there is no CUDA, which it does not need.
+    logging.getLogger("torch.utils.cpp_extension").setLevel("ERROR")
 
 
 def parse(words: Names, kind: type[Args] = Args) -> Any:

@@ -73,7 +73,7 @@ def test_evaluation_has_environments_of_its_own_which_choose_the_best(ppo, small
 def test_from_images_the_best_may_be_the_policy_that_samples_better(ppo, small, monkeypatch):
     """Each evaluation plays the most likely actions, then sampled ones."""
     scores = iter([10, 50, 20, 30])
-    monkeypatch.setattr(ppo, "play_episodes", lambda *_: np.array([[next(scores)], [1], [0], [0]]))
+    monkeypatch.setattr(ppo, "play_episodes", lambda *_: [[next(scores)], [1], [0], [0]])
     envs = samplers(gym.spaces.Box(0, 255, (36, 36), np.uint8), gym.spaces.Discrete(2))
     sizes = {"num_envs": 1, "total_timesteps": 16, "eval_every": 8, "eval_episodes": 1}
     ppo.train(small(ppo, run_dir="run", **sizes), envs)
