@@ -1306,8 +1306,8 @@ def default_table(args: Args, task: Task, family: str) -> list:
         (True, dict(num_envs=1024, batch=8192, minibatch=1024, update_epochs=4)),
         (True, dict(hidden_sizes=(64, 64), learning_rate=3e-3, adaptive_kl=0.02)),
         (True, dict(gamma=0.995, gae_lambda=0.95, vf_coef=0.5, ent_coef=0.01)),
-        # One-hot states do not generalise, so explore more.
-        (all(hot or "action_mask" in keys for keys, hot in task.fields), dict(ent_coef=0.03)),
+        # One-hot states do not generalise, so each must go on trying every action by itself.
+        (all(hot or "action_mask" in keys for keys, hot in task.fields), dict(ent_coef=0.1)),
         # With very many environments a run has few iterations, unless its rollouts are short.
         ((args.num_envs or 0) >= 8192 and not task.images, dict(num_steps=4, minibatch=2048)),
         # Images make each step costly, so use fewer environments and epochs.

@@ -136,7 +136,7 @@ def test_gymnasiums_mask_in_the_info_is_obeyed(ppo, rollouts):
     (rollout,) = rollouts(ppo, env_id=f"gymnasium:{taxi}")
     mask, action = rollout.obs[rollout.valid][:, :6], rollout.action[rollout.valid]
     assert (mask == 0).any() and mask.gather(1, action).all()
-    assert checkpoint("run")["args"]["ent_coef"] == 0.03  # its states are discrete all the same
+    assert checkpoint("run")["args"]["ent_coef"] == 0.1  # its states are discrete all the same
 
 
 class Shelf(gym.Env):

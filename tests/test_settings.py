@@ -85,7 +85,7 @@ DEFAULTS = [
     (D, PONG | dict(gamma=0.995, update_epochs=4, optimizer="adam", adaptive_kl=0.01), {}),
     (C, CAR | dict(hidden_sizes=[8]), {}),
     (D, {"learning_rate": 1e-3}, dict(adaptive_kl=0)),
-    (D, {"env_id": "Taxi-v3"}, dict(ent_coef=0.03)),
+    (D, {"env_id": "Taxi-v3"}, dict(ent_coef=0.1)),
     (D, {"env_id": "Taxi-v3", "ent_coef": 0.01}, {}),
     (C, {"env_id": "Hopper-v4"}, dict(ent_coef=0.02)),
     (D, {"algorithm": "actor_critic"}, dict(update_epochs=1, gae_lambda=0)),
