@@ -337,7 +337,7 @@ class ActorCritic(Module):
         return self.actor(state), self.critic(state)
 
     def encode(self, obs: Tensor) -> State:
-        images = obs.tensor_split(list(accumulate(self.pixels)), 1)  # and the vector, unused here
+        images = obs.tensor_split(list(accumulate(self.pixels)), 1)  # `zip` drops the vector
         with autocast("cpu", torch.bfloat16, enabled=self.bf16):
             encoded = [encoder(x) for encoder, x in zip(self.encoders, images)]
         vector = self.vector(obs)
@@ -538,7 +538,10 @@ class Settings(Args):
 
 
 class TensorSettings(Settings):
-    """A copy whose coefficients are tensors like `like`, which compiled code reads at each call."""
+    """A copy whose coefficients are tensors, which compiled code reads at every call.
+
+    They get the type and the device of `like`.
+    """
 
     def __init__(self, args: Args, like: Tensor):
         self.progress = like.new_zeros(())
@@ -1699,7 +1702,7 @@ class FastEpoch:
     def __init__(self, weights: Weights, apart: bool, cleanup: ExitStack):
         self.weights = weights
         self.apart = apart  # whether the critic learns on a second thread
-        self.last_calls: dict = {}  # the ids of a generated function and its inputs
+        self.last_calls: dict = {}  # for each set of learners: a generated function and its inputs
         self.thread = ThreadPoolExecutor(1, initializer=partial(set_num_threads, 1))
         cleanup.push(self.thread)  # which waits for it to end
 
