@@ -89,7 +89,7 @@ def main(options: Options) -> None:
     targets |= dict(zip(options.tasks, options.targets, strict=False))
     results = {"machine": about, "flags": options.flags, "targets": targets, "runs": runs}
     save(options.out / "results.json", results)
-    scores = [{key: run.get(key) for key in ["task", "variant", "seed", "score"]} for run in runs]
+    scores = [{key: run[key] for key in run if key not in ("folder", "curve")} for run in runs]
     save(options.out / "scores.json", results | {"runs": scores})  # the same without the curves
     plot(results, options.out / "curves.png")
     print(f"\n{table(results)}\n\nThe curves are in {options.out / 'curves.png'}")
@@ -237,7 +237,7 @@ def share_of(job: Job, slot: int, slots: int) -> dict[str, str]:
 
 
 def read_run(folder: Path, task: str) -> dict[str, Any]:
-    """The last score, and each evaluation as [step, seconds of training, score]."""
+    """The last scores, and each evaluation as [step, seconds of training, score]."""
     log = scalars(folder)
     tag = "eval/success_rate" if SUITE.get(task, {}).get("success") else "eval/episodic_return"
     if tag not in log:
@@ -247,7 +247,10 @@ def read_run(folder: Path, task: str) -> dict[str, Any]:
     steps = [event.step for event in log["charts/SPS"]]
     seconds = dict(zip(steps, itertools.accumulate(steps[0] / x for x in speeds), strict=True))
     curve = [[x.step, round(seconds[x.step], 2), float(f"{x.value:.5g}")] for x in log[tag]]
-    return {"score": curve[-1][2], "curve": curve}
+    result = {"score": curve[-1][2], "curve": curve}
+    if sampled := log.get("eval/sampled_return"):
+        result["sampled_return"] = float(f"{sampled[-1].value:.5g}")
+    return result
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ class Task(gym.vector.VectorEnv):
     def __init__(self, num_envs: int) -> None:
         self.num_envs = num_envs
         self.steps = 0  # since it was built
+        self.in_training = num_envs > 100  # an evaluation has fewer
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         self.random = np.random.default_rng(seed)
@@ -67,12 +68,53 @@ class Glitch(Quiz):
         return obs
 
 
+class BadStart(Quiz):
+    """Training begins with 20 steps that show only 0. In the third, one environment shows 1e12."""
+
+    def show(self) -> Any:
+        obs = super().show()
+        if self.in_training and self.steps < 20:
+            obs[:] = 0
+            obs[0] = 1e12 * (self.steps == 3)
+        return obs
+
+
 class Rescaled(Quiz):
     """For its first 60 steps its cues are 1000 times larger. An evaluation never sees those."""
 
     def show(self) -> Any:
-        in_training = self.num_envs > 100
-        return super().show() * (1000 if in_training and self.steps < 60 else 1)
+        return super().show() * (1000 if self.in_training and self.steps < 60 else 1)
+
+
+class Spare(Quiz):
+    """Four more inputs are exactly 0 in training. In an evaluation they have a noise of 1e-7."""
+
+    single_observation_space = Box(-np.inf, np.inf, (8,))
+
+    def show(self) -> Any:
+        noise = self.random.normal(0, 0 if self.in_training else 1e-7, (self.num_envs, 4))
+        return np.hstack([super().show(), noise])
+
+
+class Curriculum(Quiz):
+    """Each of two levels has four inputs of its own, which are 0 in the other level.
+
+    Training leaves the first level after 200 steps. An evaluation plays only that one.
+    """
+
+    single_observation_space = Box(-np.inf, np.inf, (8,))
+
+    def show(self) -> Any:
+        cues = super().show()
+        later = self.in_training and self.steps > 200
+        return np.hstack([cues * (not later), cues * later])
+
+
+class Salary(Quiz):
+    """In training each step also pays 30, whatever the agent does."""
+
+    def pay(self, action: np.ndarray) -> np.ndarray:
+        return super().pay(action) + 30 * self.in_training
 
 
 class Lottery(Quiz):
@@ -154,5 +196,6 @@ class Joystick(TwoCameras):
         return super().pay(np.column_stack([action // 3, action % 3]) - 1)
 
 
-for task in [Glitch, Rescaled, Lottery, Fuel, OutAndBack, TwoCameras, Joystick]:
+QUIZZES = [Glitch, BadStart, Rescaled, Spare, Curriculum, Salary, Lottery, Fuel]
+for task in [*QUIZZES, OutAndBack, TwoCameras, Joystick]:
     gym.register(f"{task.__name__}-v0", vector_entry_point=task)

@@ -73,6 +73,7 @@ if flags["seed"] == flags.get("fail"):
 writer = EventFileWriter(flags["run-dir"])
 for step, speed in [(10, 1), (20, 5), (30, 5)]:
     values = {"charts/SPS": speed, "eval/episodic_return": int(flags["seed"]) + bonus.SIZE}
+    values["eval/sampled_return"] = step / 4
     values = [dict(tag=tag, simple_value=x) for tag, x in values.items()]
     writer.add_event(Event(step=step, summary=dict(value=values)))
 writer.close()
@@ -106,6 +107,12 @@ def test_a_result_is_used_again_only_for_the_same_code_and_flags(fake):
     assert fake("fake.py", seeds=1)[0] == ["1"]
     Path("bonus.py").write_text("SIZE = 200")
     assert fake("fake.py", seeds=1)[1][0]["score"] == 201
+
+
+def test_the_scores_are_also_saved_without_curves_and_with_those_of_sampled_actions(fake):
+    fake("fake.py", seeds=1)
+    run = dict(task="T", variant="fake.py", seed=1, score=11, sampled_return=7.5)
+    assert json.loads(Path("out/scores.json").read_text())["runs"] == [run]
 
 
 def test_a_new_torch_trains_again_and_a_new_peer_does_not(fake, monkeypatch):
