@@ -1307,11 +1307,10 @@ def default_table(args: Args, task: Task, family: str) -> list:
         (family in ("metaworld", "robotics"), dict(num_envs=64)),
         # Images make each step costly, so use fewer environments and epochs.
         (task.images, dict(num_envs=64, batch=2048, minibatch=256, update_epochs=2)),
-        (task.images, dict(hidden_sizes=(256,), learning_rate=5e-4, adaptive_kl=0.02)),
+        (task.images, dict(hidden_sizes=(256,), learning_rate=5e-4, gamma=0.99)),
         (len(task.fields) == len(task.images) == 1, dict(hidden_sizes=())),  # a lone image
-        (task.images, dict(gamma=0.99, ent_coef=0.005, fence_coef=0.0)),
-        # From pixels, Adam learns to drive CarRacing in a budget in which Muon does not begin to.
-        (task.images and args.optimizer != "muon", dict(optimizer="adam", update_epochs=3)),
+        # Let the critic do most to train the encoder that it shares with the actor, and trust it.
+        (task.images, dict(vf_coef=4.0, gae_lambda=0.8)),
         (family in ("locomotion", "mjlab", "myosuite", "playground"), dict(num_envs=16)),
         (args.learning_rate is not None, dict(adaptive_kl=0.0)),  # a given rate is used as given
         (args.algorithm == "actor_critic", dict(update_epochs=1, gae_lambda=0.0)),

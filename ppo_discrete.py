@@ -1318,8 +1318,7 @@ def default_table(args: Args, task: Task, family: str) -> list:
         (task.images, dict(hidden_sizes=(256,), learning_rate=5e-4, gamma=0.99)),
         (len(task.fields) == len(task.images) == 1, dict(hidden_sizes=())),  # a lone image
         # Let the critic do most to train the encoder that it shares with the actor, and trust it.
-        (task.images and args.optimizer == "muon", dict(vf_coef=4.0, gae_lambda=0.8)),
-        (task.images and args.optimizer == "adam", dict(update_epochs=4, adaptive_kl=0.0)),
+        (task.images, dict(vf_coef=4.0, gae_lambda=0.8)),
         # In these families of envpool, 1024 environments would take over 2 GB.
         (family == "craftax" and not task.images, dict(num_envs=512)),
         (family == "gfootball", dict(num_envs=32)),
@@ -2121,6 +2120,11 @@ def describe_actions(space: Any, masks: Leaves) -> Info:
             start = np.zeros(space.shape, int)
             counts = start + 2
         case Box() if space.dtype.kind in "iub":
+            require(
+                np.max(np.float64(space.high) - space.low) < 1e9,
+                "each integer in the actions' Box is a choice: give it narrow bounds, "
+                "or make it a float Box for ppo_continuous.py",
+            )
             start = np.int64(space.low)
             counts = np.int64(space.high) - start + 1
         case _:

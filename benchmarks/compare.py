@@ -45,7 +45,8 @@ OUR_FLAGS = {"--env-id", "--seed", "--run-dir", "--resume", "--evaluate"}
 class Options:
     tasks: tuple[str, ...] = tuple(SUITE)  # each is an --env-id
     variants: tuple[str, ...] = ("auto",)  # each in quotes: a script, then its flags
-    seeds: int = 3  # how many, counted from 1
+    seeds: int = 3  # how many
+    first_seed: int = 1  # raise it to confirm a choice on seeds that had no part in it
     total_timesteps: Positive | None = None  # of each run. None: the task's budget in suite.toml
     flags: str = ""  # for every variant, as in --flags="--num-envs 64"
     evaluations: int = 10  # points on each run's curve
@@ -112,7 +113,7 @@ def plan(options: Options, versions: dict[str, str]) -> list[Job]:
         script, flags = read_variant(variant, options.flags, task)
         code = local_code(script, [task.partition(":")[0]] if ":" in task else [])
         most = options.seeds if options.total_timesteps else SUITE[task].get("seeds", options.seeds)
-        for seed in range(1, min(options.seeds, most) + 1):
+        for seed in range(options.first_seed, options.first_seed + min(options.seeds, most)):
             words = [f"--env-id={task}", f"--seed={seed}", f"--total-timesteps={steps}"]
             words += [f"--eval-every={steps / options.evaluations}", *flags]
             digest = hashlib.sha256(repr([words, code, versions]).encode()).hexdigest()[:12]

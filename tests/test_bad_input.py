@@ -111,8 +111,14 @@ def test_an_encoder_that_does_not_fit_is_refused_before_it_is_built(ppo, small):
 
 
 def test_more_actions_than_fit(ppo, small):
-    envs = toys(ppo, action_space=gym.spaces.Box(0, 10**9, (1,), np.int64))
-    refused(ppo, small(ppo), "1,000,000,001 outputs, do not fit in memory", envs)
+    envs = toys(ppo, action_space=gym.spaces.Box(1, 10**8, (10,), np.int64))
+    refused(ppo, small(ppo), "1,000,000,000 outputs, do not fit in memory", envs)
+
+
+@pytest.mark.parametrize(("low", "high"), [(-np.inf, np.inf), (0, np.inf), (0, 2**62)])
+def test_integer_actions_without_real_bounds(ppo, small, low, high):
+    envs = toys(ppo, action_space=gym.spaces.Box(low, high, (2,), np.int64))
+    refused(ppo, small(ppo), "give it narrow bounds, or make it a float Box", envs)
 
 
 def test_what_cannot_be_filmed_is_refused_before_training(ppo, small):

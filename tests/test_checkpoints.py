@@ -374,6 +374,16 @@ def test_a_resume_with_another_algorithm_gets_its_epochs_back(ppo, small):
     assert (other["update_epochs"], other["gae_lambda"]) == (4, 0.95)
 
 
+def test_a_resume_keeps_the_defaults_that_the_run_began_with(ppo, small, monkeypatch):
+    ppo.train(small(ppo, run_dir="run"))
+    table = ppo.default_table
+    later = (True, dict(optimizer="adam", vf_coef=9.0, gae_lambda=0.1))
+    monkeypatch.setattr(ppo, "default_table", lambda *task: [*table(*task), later])
+    used = ppo.train(ppo.Args(resume="run", total_timesteps=768))["args"]
+    assert (used["optimizer"], used["vf_coef"], used["gae_lambda"]) == ("muon", 0.5, 0.95)
+    assert checkpoint("run")["global_step"] == 768
+
+
 def test_a_policy_is_scored_where_its_training_would_not_fit(ppo, small, monkeypatch):
     ppo.train(small(ppo, run_dir="run"))
     monkeypatch.setattr(ppo, "free_memory", lambda: 1)

@@ -101,6 +101,7 @@ def test_a_result_is_used_again_only_for_the_same_code_and_flags(fake):
     assert trained == ["1", "2"] and runs[0]["curve"] == [[10, 2, 11], [20, 4, 11], [30, 6, 11]]
     assert fake("fake.py") == ([], runs)
     assert fake("fake.py", seeds=3)[0] == ["3"]
+    assert fake("fake.py", seeds=2, first_seed=3)[0] == ["4"]
     assert fake("fake.py", "fake.py --more=1", seeds=1)[0] == ["1"]
     assert fake("fake.py", seeds=1, total_timesteps=31)[0] == ["1"]
     Path("fake.py").write_text(FAKE + "# edited")
