@@ -30,7 +30,7 @@ class Rule:
 
 RULES = {
     "muon": Rule("LunarLander-v3", "--optimizer adam"),
-    "adaptive_rate": Rule("LunarLander-v3", edit=("self.factor * change", "self.factor")),
+    "adaptive_rate": Rule("Taxi-v3", edit=("self.factor * change", "self.factor")),
     "pace": Rule(
         "CartPole-v1",
         edit=("fast(set_pace)(optimizer, rollout)", "pass"),
@@ -43,7 +43,7 @@ RULES = {
     "one_hot_entropy": Rule("Taxi-v3", "--ent-coef 0.01"),
     "standard_inputs": Rule("MountainCar-v0", edit=("self.obs_norm(vector)", "vector")),
     "standard_values": Rule(
-        "Pendulum-v1", edit=("fast(update_value_normaliser)(networks, rollout)", "")
+        "untidy:Salary-v0", edit=("fast(update_value_normaliser)(networks, rollout)", "")
     ),
     "outliers": Rule("untidy:Glitch-v0", edit=("100 * known", "inf * known")),
     "first_batch": Rule(
