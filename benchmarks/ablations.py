@@ -3,7 +3,7 @@
     python benchmarks/ablations.py --rules pace range_penalty
 
 Each rule is switched off by a flag, or by editing one line in a copy of the script. That variant
-and the defaults then train on a task that needs the rule. Finished runs are kept, as by compare.py.
+and the defaults then train on a task that is likely to need it. Finished runs are kept.
 """
 
 import dataclasses
