@@ -3,6 +3,9 @@
     python benchmarks/compare.py --tasks untidy:Glitch-v0 untidy:Fuel-v0
 
 In most of them the agent is shown some cues, and is paid for an action that follows from them.
+
+Some differ between training and evaluation, which they tell apart by the number of environments.
+So keep --num-envs above 100, and --eval-episodes at 100 or less.
 """
 
 from typing import Any
