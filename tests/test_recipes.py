@@ -139,6 +139,17 @@ def test_plain_gymnasium(cook):
     assert -2000 < cook("Run a policy")["score"] < 0
 
 
+def test_the_mean_action_is_that_of_many_samples_at_a_bound(cook):
+    names = cook("Act by the mean")
+    agent, obs = names["agent"], torch.tensor([1.0, 0, 0])
+    with torch.no_grad():
+        agent.networks.actor.head.bias.fill_(1)  # puts the Gaussian's mean at the upper bound
+    torch.manual_seed(0)
+    sampled = agent.sample(obs.expand(50_000, 3)).mean().item()
+    assert names["mean_action"](obs).item() == pytest.approx(sampled, abs=0.02)
+    assert agent(obs).item() > sampled + 0.2
+
+
 @both
 def test_exports_give_the_same_actions(cook, ppo):
     names = cook("Export with", ppo)
