@@ -30,7 +30,7 @@ class Rule:
 
 RULES = {
     "muon": Rule("LunarLander-v3", "--optimizer adam"),
-    "adaptive_rate": Rule("Taxi-v3", edit=("self.factor * change", "self.factor")),
+    "adaptive_rate": Rule("Acrobot-v1", edit=("self.factor * change", "self.factor")),
     "pace": Rule(
         "CartPole-v1",
         edit=("fast(set_pace)(optimizer, rollout)", "pass"),
