@@ -339,11 +339,11 @@ class ActorCritic(Module):
 
     def encode(self, obs: Tensor) -> State:
         images = obs.tensor_split(list(accumulate(self.pixels)), 1)  # `zip` drops the vector
-        with autocast("cpu", torch.bfloat16, enabled=self.bf16):
-            encoded = [encoder(x) for encoder, x in zip(self.encoders, images)]
         vector = self.vector(obs)
         scaled = self.obs_norm(vector).clamp(-10, 10)  # no outlier may swamp the rest
-        inputs = cat((*encoded, scaled), 1)
+        with autocast("cpu", torch.bfloat16, enabled=self.bf16):
+            encoded = [encoder(x) for encoder, x in zip(self.encoders, images)]
+            inputs = cat((*encoded, scaled), 1)  # in here: an export with an empty block won't load
         return State(inputs.bfloat16() if self.bf16 else inputs, vector)
 
     def vector(self, obs: Tensor) -> Tensor:
