@@ -343,7 +343,8 @@ class ActorCritic(Module):
         scaled = self.obs_norm(vector).clamp(-10, 10)  # no outlier may swamp the rest
         with autocast("cpu", torch.bfloat16, enabled=self.bf16):
             encoded = [encoder(x) for encoder, x in zip(self.encoders, images)]
-            inputs = cat((*encoded, scaled), 1)  # in here: an export with an empty block won't load
+            # Without images this is the block's only work. torch.export cannot load an empty block.
+            inputs = cat((*encoded, scaled), 1)
         return State(inputs.bfloat16() if self.bf16 else inputs, vector)
 
     def vector(self, obs: Tensor) -> Tensor:
