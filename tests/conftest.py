@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from helpers import ROOT
 
 
 def pytest_runtest_setup(item):
@@ -16,12 +17,17 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def ppo(request):
-    return importlib.import_module(getattr(request, "param", "ppo_discrete"))
+    """The discrete script alone in tests/scripts, and elsewhere the runner on it. See `both`."""
+    name = getattr(request, "param", "discrete")
+    if not name.startswith("ppo_"):
+        name = f"ppo_{name}" if request.path.parent.name == "scripts" else f"ppo_runner.{name}"
+    return importlib.import_module(name)
 
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))  # so that commands find this checkout's runner
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # spinning threads would slow the test next door
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # for commands that set their own count
     torch.set_num_threads(1)

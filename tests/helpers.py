@@ -11,16 +11,29 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import ppo_runner
+
 ROOT = Path(__file__).parent.parent
 SMALL = ["--no-compile", "--no-cuda", "--num-envs", "16", "--num-steps", "8"]
 
-# The `ppo` fixture is ppo_discrete, since most of the text is the same. This asks for each script.
-both = pytest.mark.parametrize("ppo", ["ppo_discrete", "ppo_continuous"], indirect=True)
+# Most of the two scripts' text is the same, so most tests run on the discrete one. `both` asks for
+# each kind of action, and `layers` for the script alone and for the runner on it.
+both = pytest.mark.parametrize("ppo", ["discrete", "continuous"], indirect=True)
+layers = pytest.mark.parametrize("ppo", ["ppo_discrete", "ppo_runner.discrete"], indirect=True)
+
+
+def script_of(ppo):
+    return ppo.runner.script if hasattr(ppo, "runner") else ppo
+
+
+def command(ppo):
+    """The words after `python` that run this script, or this runner."""
+    return ["-m", ppo.__name__] if hasattr(ppo, "runner") else [ppo.__file__]
 
 
 def edited(ppo, *edits):
-    """A copy of the script in mine.py, with each (old, new) text replaced."""
-    text = Path(ppo.__file__).read_text()
+    """A copy of the script in mine.py, with each (old, new) text replaced, in `ppo`'s layer."""
+    text = Path(script_of(ppo).__file__).read_text()
     for old, new in edits:
         assert text.count(old) == 1, old
         text = text.replace(old, new)
@@ -28,7 +41,7 @@ def edited(ppo, *edits):
     spec = importlib.util.spec_from_file_location("mine", Path("mine.py").resolve())
     module = sys.modules["mine"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return module
+    return ppo_runner.load(module) if hasattr(ppo, "runner") else module
 
 
 def refused(ppo, args, message, make_envs=None):

@@ -1,0 +1,25 @@
+"""The runner, on ppo_discrete.py. Any other name, such as `mlp`, is that of the script."""
+
+from typing import Any
+
+import ppo_discrete
+from ppo_runner.runner import Runner
+from ppo_runner.scripts import stand_in_for_script
+
+__all__ = ["Args", "RunError", "build_envs", "load_agent", "parse", "recall", "train", "training"]
+
+runner = Runner(ppo_discrete, __name__)
+Args: Any = runner.Args
+RunError = ppo_discrete.RunError
+build_envs = runner.build_envs
+load_agent = runner.load_agent
+main = runner.main
+parse = runner.parse
+recall = runner.recall
+train = runner.train
+training = runner.training
+tune_process = ppo_discrete.tune_process
+stand_in_for_script(__name__)
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""A run's folder: its lock, its latest checkpoint and its best."""
+
+import json
+import math
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from ppo_runner import checkpoints, evaluation
+from ppo_runner.distributed import is_leader
+from ppo_runner.extension import Info
+
+
+class Folder:
+    """Holds the checkpoint of the last whole iteration, which is on disk unless it is `unsaved`."""
+
+    def __init__(self, runner: Any, args: Any, start: Info, eval_envs: Any):
+        self.runner = runner
+        self.args = args
+        self.path = Path(args.run_dir)
+        self.latest = start
+        self.eval_envs = eval_envs
+        self.unsaved = False
+        self.saved_at = -math.inf
+        self.best_episodes = 0  # on how many the best policy was scored; 0 if not by this process
+
+    @property
+    def step(self) -> int:
+        return self.latest["global_step"]
+
+    def claim(self, cleanup: ExitStack) -> None:
+        """Lock the folder, and refuse it if another run has it or has saved to it meanwhile."""
+        script = self.runner.script
+        with script.writing_to(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+        taken = (
+            f"another run is using {self.path}: stop it, or choose another --run-dir. "
+            "If it is dead, delete the folder's .lock"
+        )
+        try:
+            cleanup.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
+        except filelock.Timeout:
+            raise script.RunError(taken) from None
+        except (OSError, NotImplementedError):
+            pass  # a cluster's file system may have no locks
+        if (self.path / "checkpoint.pt").exists():
+            script.require(
+                checkpoints.read(self.runner, self.path)["global_step"] == self.step, taken
+            )
+        else:
+            self.unsaved = self.step > 0  # it goes on from another folder
+
+    def keep(self, changes: Info) -> None:
+        self.unsaved = True
+        self.latest = self.latest | changes
+
+    def save(self) -> None:
+        if self.unsaved:
+            self.write(self.latest, self.path / "checkpoint.pt")
+        self.unsaved = False
+        self.saved_at = time.monotonic()
+
+    def save_if_it_is_time(self) -> None:
+        if time.monotonic() > self.saved_at + self.runner.script.CHECKPOINT_SECONDS:
+            self.save()
+
+    def write(self, checkpoint: Info, path: Path) -> None:
+        if is_leader():
+            self.runner.script.write_checkpoint(checkpoint, path, self.runner.build_agent)
+
+    def evaluate(self, short: bool, keep_best: bool) -> Info:
+        """Score the latest policy, and keep it in best/ unless the one there scores more."""
+        scores = evaluation.score(self.runner, self.latest, self.args, self.eval_envs, short)
+        if not (scores and keep_best):
+            return scores
+        best = self.latest | {"best_return": self.merit(scores)}
+        path = self.path / "best" / "checkpoint.pt"
+        if path.exists():
+            rival = checkpoints.read(self.runner, path)
+            if self.best_episodes != scores["eval_episodes"]:  # compare on the same episodes
+                again = evaluation.score(self.runner, rival, self.args, self.eval_envs, short)
+                rival["best_return"] = self.merit(again)
+            if rival["best_return"] > best["best_return"]:
+                best = rival
+        self.best_episodes = best["best_episodes"] = scores["eval_episodes"]
+        self.write(best, path)
+        return scores
+
+    def merit(self, scores: Info) -> float:
+        """What chooses the best policy. From images, sampled actions count too."""
+        if self.latest["task"]["images"]:
+            return max(scores["eval_return_mean"], scores["eval_sampled_return_mean"])
+        return scores["eval_return_mean"]
+
+    def read_summary(self) -> Info:
+        """The saved summary, if it is that of the latest step."""
+        with suppress(OSError, ValueError, KeyError):
+            summary = json.loads((self.path / "summary.json").read_text())
+            if summary["global_step"] == self.step:
+                return summary
+        return {}

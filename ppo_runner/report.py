@@ -1,0 +1,78 @@
+"""What the runner adds to a script's logs: success rates, `info`, ratios and lines of progress."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.tensorboard.summary import histogram
+from tqdm import tqdm
+
+from ppo_runner.extension import Info, ScriptClass
+
+
+class Report(ScriptClass):
+    """The script's `Report`. Under torchrun only rank 0 has one."""
+
+    episodes: Sequence[Info] = ()  # the last episodes of every rank's pools
+
+    def __init__(self, args: Any, step: int):
+        print(f"running {self.script.__file__}")
+        super().__init__(args, step)
+        self.latest: Info = {}  # each tag's last value
+        self.shown_at = -math.inf
+
+    def episode_means(self, _: list[Info]) -> Info:
+        means = {}
+        for name in {name for pool in self.episodes for name in pool}:
+            # A pool that has not yet seen a success has had none.
+            unseen = [0 * pool["length"] if name == "success" else [] for pool in self.episodes]
+            values = [pool.get(name, x) for pool, x in zip(self.episodes, unseen, strict=True)]
+            means |= super().episode_means([{name: np.concatenate(values)}])
+        renamed = {"charts/episodic_success": "charts/success_rate"}
+        renamed |= {f"charts/episodic_info/{key}": f"info/{key}" for key in self.args.log_info}
+        return {renamed.get(tag, tag): x for tag, x in sorted(means.items())}
+
+    def ratios(self, ratios: Tensor) -> None:
+        """Add the histogram of these importance ratios."""
+        ratios = ratios[:: len(ratios) // 2048 + 1]  # more would wake NumPy's threads, which spin
+        if len(ratios):
+            with self.script.writing_to(self.args.run_dir):
+                chart = histogram("losses/ratio", ratios.double(), "sturges")
+                self.writer.file_writer.add_summary(chart, self.step)
+
+    def show_progress(self, numbers: Info) -> None:
+        """Say how the run is going: beside the bar, or without one in a line every 10 seconds."""
+        if self.bar.disable and time.monotonic() < self.shown_at + 10:
+            return
+        self.shown_at = time.monotonic()
+        names = {"charts/episodic_return": "return", "charts/success_rate": "success"}
+        if "charts/episodic_return" not in numbers:
+            names = {"eval/episodic_return": "evaluation", "charts/reward_per_step": "reward/step"}
+        shown = [f"{names[tag]} {self.latest[tag]:.4g}" for tag in names if tag in self.latest]
+        if self.bar.disable:
+            speed = tqdm.format_sizeof(numbers["charts/SPS"])
+            print(", ".join([f"step {self.step:,}", f"{speed} steps/s", *shown]), flush=True)
+        else:
+            self.bar.set_postfix_str(", ".join(shown), refresh=False)
+
+    def evaluation(self, scores: Info) -> Info:
+        if not scores.get("eval_episodes"):
+            return {}
+        numbers = super().evaluation({key: x for key, x in scores.items() if x is not None})
+        if (success := scores["eval_success_rate"]) is not None:
+            tqdm.write(f"success {success:.0%} of those episodes")
+            numbers |= self.write({"eval/success_rate": success})
+        return numbers
+
+    def write(self, numbers: Info) -> Info:
+        self.latest |= numbers
+        return super().write(numbers)
+
+    def summary(self, scores: Info, settings: Info) -> Info:
+        for key in self.args.log_info:
+            if "charts/episodic_length" in self.latest and f"info/{key}" not in self.latest:
+                tqdm.write(f"no episode ended with info[{key!r}]: check --log-info")
+        return super().summary(scores, settings)
