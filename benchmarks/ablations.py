@@ -30,10 +30,10 @@ class Rule:
 
 RULES = {
     "muon": Rule("LunarLander-v3", "--optimizer adam"),
-    "adaptive_rate": Rule("Acrobot-v1", edit=("self.factor * change", "self.factor")),
+    "adaptive_rate": Rule("Acrobot-v1", edit=("lr_scale * change", "lr_scale")),
     "pace": Rule(
         "CartPole-v1",
-        edit=("fast(set_pace)(optimizer, rollout)", "pass"),
+        edit=("fast.run(set_pace, optimizer, rollout)", "pass"),
         steps=5e6,
         evaluations=20,
         judged=19,
@@ -43,16 +43,18 @@ RULES = {
     "one_hot_entropy": Rule("Taxi-v3", "--ent-coef 0.01"),
     "standard_inputs": Rule("MountainCar-v0", edit=("self.obs_norm(vector)", "vector")),
     "standard_values": Rule(
-        "untidy:Salary-v0", edit=("fast(update_value_normaliser)(networks, rollout)", "")
+        "untidy:Salary-v0",
+        edit=("fast.run(networks.critic.rescale, networks.value_norm, rollout)", "pass"),
     ),
-    "outliers": Rule("untidy:Glitch-v0", edit=("100 * known", "inf * known")),
+    "outliers": Rule("untidy:Glitch-v0", edit=("100 * known", "math.inf")),
     "first_batch": Rule(
         "untidy:BadStart-v0", edit=("self.batches.clamp(min=1)", "(self.batches + 1)")
     ),
     "fallen_scale": Rule("untidy:Rescaled-v0", edit=("fallen.float() / 2", "0")),
     "standing_still": Rule("untidy:Curriculum-v0", edit=("fallen = (std > 0) & ", "fallen = ")),
     "never_moved": Rule(
-        "untidy:Spare-v0", edit=("self.std.where(self.std > 0, inf)", "(self.std + 1e-8)")
+        "untidy:Spare-v0",
+        edit=("torch.where(self.std > 0, self.std, math.inf)", "(self.std + 1e-8)"),
     ),
 }
 

@@ -5,6 +5,9 @@
 
 A variant is a script and its flags; `auto` is whichever of ours suits the task. Each is compared
 with the first. Stop it at any time: the same command keeps the runs that had finished.
+
+A script, or an edited copy of one, runs under ppo_runner. Any other program runs directly, and so
+does a variant that begins with `python`.
 """
 
 import ast
@@ -12,6 +15,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import math
 import os
 import queue
 import re
@@ -25,20 +29,40 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import filelock
 import torch
 import tyro
-from common import CORES, ROOT, machine, save, scalars, script_for
+from common import (
+    CORES,
+    ROOT,
+    RUNNERS,
+    importing_from,
+    machine,
+    runner_of,
+    save,
+    scalars,
+    script_for,
+)
 from compare_report import plot, table
 from tqdm import tqdm
 
-from ppo_discrete import Positive
+from ppo_discrete import parse_number
 
 SUITE = tomllib.loads(Path(__file__).with_name("suite.toml").read_text())
 TRAINS_WITH = ["python", "torch", "envpool", "gymnasium"]  # a new version of one means new runs
 OUR_FLAGS = {"--env-id", "--seed", "--run-dir", "--resume", "--evaluate"}
+Steps = Annotated[  # a number that may be written as the scripts allow, such as 1e6 or 150k
+    float,
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="STEPS",
+        instance_from_str=lambda words: float(parse_number(words[0])),
+        is_instance=lambda value: isinstance(value, int | float),
+        str_from_instance=lambda value: [str(value)],
+    ),
+]
 
 
 @dataclasses.dataclass
@@ -47,7 +71,7 @@ class Options:
     variants: tuple[str, ...] = ("auto",)  # each in quotes: a script, then its flags
     seeds: int = 3  # how many
     first_seed: int = 1  # raise it to confirm a choice on seeds that had no part in it
-    total_timesteps: Positive | None = None  # of each run. None: the task's budget in suite.toml
+    total_timesteps: Steps | None = None  # of each run. None: the task's budget in suite.toml
     flags: str = ""  # for every variant, as in --flags="--num-envs 64"
     evaluations: int = 10  # points on each run's curve
     targets: tuple[float, ...] = ()  # a score for each task, to count the steps that reach it
@@ -64,8 +88,9 @@ class Job:
     seed: int
     steps: int
     script: Path
+    runner: str | None  # the module that drives the script, or None if that runs directly
     words: list[str]  # the command's flags
-    code: dict[str, bytes]  # the script and the local modules that it imports, by file name
+    code: dict[str, bytes]  # the script, its local modules and any runner, by path in `folder`
     folder: Path
 
     @property
@@ -102,6 +127,8 @@ def plan(options: Options, versions: dict[str, str]) -> list[Job]:
     """Every run. A folder is named by a hash of all that its result depends on."""
     if min(options.seeds, options.evaluations, 1 if options.jobs is None else options.jobs) < 1:
         sys.exit("error: --seeds, --evaluations and --jobs must be at least 1")
+    if options.total_timesteps is not None and not 1 <= options.total_timesteps < math.inf:
+        sys.exit("error: --total-timesteps must be a number of at least 1")
     if len(options.targets) not in (0, len(options.tasks)):
         sys.exit("error: --targets needs one score for each of --tasks")
     if not all(0 < len(set(x)) == len(x) for x in (options.tasks, options.variants)):
@@ -110,25 +137,34 @@ def plan(options: Options, versions: dict[str, str]) -> list[Job]:
     for task, variant in itertools.product(options.tasks, options.variants):
         if not (steps := int(options.total_timesteps or SUITE.get(task, {}).get("steps", 0))):
             sys.exit(f"error: the suite has no budget for {task}: give --total-timesteps")
-        script, flags = read_variant(variant, options.flags, task)
+        script, runner, flags = read_variant(variant, options.flags, task)
         code = local_code(script, [task.partition(":")[0]] if ":" in task else [])
+        if runner:
+            code |= runner_code()
         most = options.seeds if options.total_timesteps else SUITE[task].get("seeds", options.seeds)
         for seed in range(options.first_seed, options.first_seed + min(options.seeds, most)):
             words = [f"--env-id={task}", f"--seed={seed}", f"--total-timesteps={steps}"]
             words += [f"--eval-every={steps / options.evaluations}", *flags]
-            digest = hashlib.sha256(repr([words, code, versions]).encode()).hexdigest()[:12]
+            depends_on = repr([runner, words, code, versions])
+            digest = hashlib.sha256(depends_on.encode()).hexdigest()[:12]
             name = re.sub(r"[^\w-]+", "_", f"{task}_{script.stem}_seed{seed}_{digest}")
-            jobs.append(Job(task, variant, seed, steps, script, words, code, options.out / name))
+            folder = options.out / name
+            jobs.append(Job(task, variant, seed, steps, script, runner, words, code, folder))
     return sorted(jobs, key=lambda job: job.seed)  # so a busy minute hits every variant alike
 
 
-def read_variant(variant: str, shared: str, task: str) -> tuple[Path, list[str]]:
+def read_variant(variant: str, shared: str, task: str) -> tuple[Path, str | None, list[str]]:
+    """The variant's file, the runner's module if one is to drive that file, and the flags."""
     try:
         name, *flags = shlex.split(variant, posix=os.name != "nt")
+        is_direct = name == "python"
+        if is_direct:
+            name, *flags = flags
         flags = [*shlex.split(shared), *flags]
     except ValueError:
         sys.exit(f"error: the variant {variant!r} must be a script and its flags: check its quotes")
-    if taken := " and ".join(OUR_FLAGS & {x.partition("=")[0].replace("_", "-") for x in flags}):
+    given = {word.partition("=")[0].replace("_", "-") for word in flags}
+    if taken := " and ".join(OUR_FLAGS & given):
         sys.exit(f"error: the comparison sets {taken} itself: drop it from the flags")
     if name == "auto":
         try:
@@ -137,7 +173,11 @@ def read_variant(variant: str, shared: str, task: str) -> tuple[Path, list[str]]
             sys.exit(f"error: envpool has no task {task!r}: check it, or name a script for `auto`")
     if not (found := [x for x in (Path(name).expanduser(), ROOT / name) if x.is_file()]):
         sys.exit(f"error: there is no {name}: begin each variant with a script, or with `auto`")
-    return found[0].resolve(), flags
+    script = found[0].resolve()
+    runner = None if is_direct else runner_of(script)
+    if runner and "--script" in given:
+        sys.exit("error: the comparison sets --script itself: begin the variant with that file")
+    return script, runner, flags
 
 
 def local_code(script: Path, modules: list[str]) -> dict[str, bytes]:
@@ -147,18 +187,35 @@ def local_code(script: Path, modules: list[str]) -> dict[str, bytes]:
     folders = [script.parent, Path.cwd(), ROOT, ROOT / "benchmarks"]
     for file in files:  # which grows as imports are found
         code[file.name] = file.read_bytes()
-        with suppress(SyntaxError):  # the run will report it
-            for node in ast.walk(ast.parse(code[file.name])):
-                modules += [x.name for x in node.names] if isinstance(node, ast.Import) else []
-                modules += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+        modules = modules + imports_in(code[file.name])
+        if any(module.partition(".")[0] == "ppo_runner" for module in modules):
+            code |= runner_code()
+            modules += list(RUNNERS)  # a program may have the runner drive either script
         for module, folder in itertools.product(modules, folders):
             top = folder / module.partition(".")[0]
             if top.with_suffix(".py").is_file() and top.name not in [x.stem for x in files]:
                 files.append(top.with_suffix(".py"))
-            if (top / "__init__.py").is_file():  # a package is not copied, but it counts as code
+            # Any package but the runner is not copied, but it counts as code.
+            if (top / "__init__.py").is_file() and top.name != "ppo_runner":
                 text = b"".join(x.read_bytes() for x in sorted(top.rglob("*.py")))
                 code[f"{top.name}.sha256"] = hashlib.sha256(text).hexdigest().encode()
     return code
+
+
+def imports_in(source: bytes) -> list[str]:
+    modules = []
+    with suppress(SyntaxError):  # the run will report it
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                modules += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and node.module:
+                modules.append(node.module)
+    return modules
+
+
+def runner_code() -> dict[str, bytes]:
+    files = sorted((ROOT / "ppo_runner").rglob("*.py"))
+    return {file.relative_to(ROOT).as_posix(): file.read_bytes() for file in files}
 
 
 def run_all(jobs: list[Job], options: Options) -> list[dict[str, Any]]:
@@ -201,10 +258,16 @@ def train(job: Job, slot: int, slots: int) -> dict[str, Any]:
     (job.folder.parent / "unfinished").mkdir(exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix=job.folder.name, dir=job.folder.parent / "unfinished"))
     for name, text in job.code.items():
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
         (draft / name).write_bytes(text)
-    command = [sys.executable, str(draft / job.script.name), *job.words, f"--run-dir={draft}"]
+    program = [str(draft / job.script.name)]
+    if job.runner:  # without -P, modules in the working folder would come before the copies
+        program = ["-P", "-m", job.runner, "--script", *program]
+    command = [sys.executable, *program, *job.words, f"--run-dir={draft}"]
+    env = importing_from(draft, ROOT, job.script.parent) | share_of(slot, slots)
+    env["PYTHONUTF8"] = "1"
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    process = subprocess.Popen(command, env=share_of(job, slot, slots), encoding="utf-8", **pipes)
+    process = subprocess.Popen(command, env=env, encoding="utf-8", **pipes)
     bar = tqdm(desc=job.label, total=job.steps, position=slot, leave=False, disable=None)
     with process, bar, (draft / "output.txt").open("w", encoding="utf-8", buffering=1) as output:
         for line in process.stdout or ():
@@ -226,13 +289,12 @@ def cause(folder: Path) -> str:
     return next((line for line in reversed(lines) if "help" not in line), "with no output")
 
 
-def share_of(job: Job, slot: int, slots: int) -> dict[str, str]:
+def share_of(slot: int, slots: int) -> dict[str, str]:
     """The environment variables that keep a run to its slot's cores and GPU."""
     cores = str(max(1, CORES // slots))
-    env = dict(os.environ, OMP_NUM_THREADS=cores, LOKY_MAX_CPU_COUNT=cores, PYTHONUTF8="1")
-    env["PYTHONPATH"] = os.pathsep.join([str(job.script.parent), env.get("PYTHONPATH", "")])
+    env = {"LOKY_MAX_CPU_COUNT": cores, "OMP_NUM_THREADS": os.getenv("OMP_NUM_THREADS") or cores}
     if gpus := torch.cuda.device_count():
-        visible = env.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
+        visible = os.getenv("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
         env["CUDA_VISIBLE_DEVICES"] = visible.split(",")[slot % gpus]
     return env
 

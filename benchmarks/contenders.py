@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import CORES, ROOT, python, scalars, script_for
+from common import CORES, ROOT, importing_from, python, runner_of, scalars, script_for
 
 SIZES = ["env_id", "num_envs", "num_steps", "num_minibatches", "update_epochs"]
 Setting = dict[str, Any]
@@ -64,22 +64,25 @@ def make_pools(env_id: str, num_envs: int, count: int, threads: int, seed: int =
     """Pools whose threads are scheduled as the trainer's are."""
     import envpool
 
-    from ppo_discrete import polite_workers
+    from ppo_discrete import background_workers
 
     options = pool_options(env_id, threads)
     sizes = [len(range(i, num_envs, count)) for i in range(count)]
-    with polite_workers():
+    with background_workers():
         return [
             envpool.make_gymnasium(env_id, num_envs=size, seed=seed + i * num_envs, **options)
             for i, size in enumerate(sizes)
         ]
 
 
-def ours(work: Work, flags: list[str], processes: int = 1, scripts: Path = ROOT) -> dict[str, Any]:
-    """Run the script as a user does, and read its TensorBoard log."""
-    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+def ours(
+    work: Work, flags: list[str], processes: int = 1, scripts: Path = ROOT, runner: bool = False
+) -> dict[str, Any]:
+    """Run the script as a user does, alone or under the runner, and read its TensorBoard log."""
+    words = [*program(work, processes, scripts, runner), *flags, *flags_for(work)]
     started = time.time()
-    python(*(launcher if processes > 1 else []), *command(work, flags, scripts), "--run-dir=run")
+    # The runner imports the script in `scripts`. If that folder has no runner, ours is used.
+    python(*words, "--run-dir=run", env=importing_from(scripts, ROOT))
     log = scalars("run")
     ends = [event.wall_time for event in log["charts/SPS"]]
     phases = {
@@ -90,9 +93,22 @@ def ours(work: Work, flags: list[str], processes: int = 1, scripts: Path = ROOT)
     return first | {"steps_per_second": work.rate(ends), "seconds_per_iteration": phases}
 
 
-def command(work: Work, flags: list[str], scripts: Path) -> list[object]:
-    words: list[object] = [scripts / f"{script_for(work.env_id)}.py", *flags]
-    words += [f"--{name.replace('_', '-')}={getattr(work, name)}" for name in SIZES]
+def program(
+    work: Work, processes: int = 1, scripts: Path = ROOT, runner: bool = False
+) -> list[object]:
+    """The words after `python` that start the trainer. Several processes need the runner."""
+    script = scripts / f"{script_for(work.env_id)}.py"
+    module = runner_of(script)  # a script that no runner drives works under torchrun by itself
+    words: list[object] = [script]
+    if module and (runner or processes > 1):
+        words = ["-m", module]
+    if processes > 1:
+        return ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *words]
+    return words
+
+
+def flags_for(work: Work) -> list[object]:
+    words: list[object] = [f"--{name.replace('_', '-')}={getattr(work, name)}" for name in SIZES]
     words += [] if work.has_images else ["--hidden-sizes", *work.hidden_sizes]
     words += ["--eval-episodes=0", f"--total-timesteps={work.batch * work.iterations}"]
     return words + (["--no-cuda"] if work.device == "cpu" else [])
@@ -100,7 +116,8 @@ def command(work: Work, flags: list[str], scripts: Path) -> list[object]:
 
 def at_once(work: Work, flags: list[str], count: int) -> dict[str, Any]:
     """The rate of each of several runs that share the machine, while all of them are training."""
-    words = command(dataclasses.replace(work, iterations=2 * work.iterations), flags, ROOT)
+    longer = dataclasses.replace(work, iterations=2 * work.iterations)
+    words = [*program(work), *flags, *flags_for(longer)]
     folders = [f"run{i}" for i in range(count)]
     with ThreadPoolExecutor(count) as threads:
         list(threads.map(lambda folder: python(*words, f"--run-dir={folder}"), folders))

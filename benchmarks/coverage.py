@@ -1,4 +1,4 @@
-"""Which envpool tasks train: three small updates on tasks from every family.
+"""Which envpool tasks the runner trains: three small updates on tasks from every family.
 
     python benchmarks/coverage.py          # up to 6 tasks of each family, evenly spread
     python benchmarks/coverage.py --all
@@ -15,6 +15,10 @@ import numpy as np
 import tyro
 from common import WorkerError, call, machine, save
 
+# Parts of the runner's refusals, which tell their causes apart.
+NEEDS_CONTINUOUS = "use ppo_continuous.py"
+SEVERAL_PLAYERS = "multi-player"
+
 
 def families() -> dict[str, list[str]]:
     """The distinct tasks of each family: ids that differ in nothing but the name count once."""
@@ -27,16 +31,15 @@ def families() -> dict[str, list[str]]:
 
 
 def attempt(task: str) -> str:
-    import ppo_continuous
-    import ppo_discrete
+    from ppo_runner import continuous, discrete
 
     sizes = {"num_envs": 2, "num_steps": 4, "total_timesteps": 24, "update_epochs": 1}
-    for ppo in [ppo_discrete, ppo_continuous]:
+    for ppo in [discrete, continuous]:
         try:
             ppo.train(ppo.Args(env_id=task, compile=False, eval_episodes=0, **sizes))
             return "trains"
         except ppo.RunError as error:
-            if "use ppo_continuous.py" not in str(error):
+            if NEEDS_CONTINUOUS not in str(error):
                 return f"refused: {error}".replace(sys.prefix, "…")
     raise AssertionError("each script names the other")
 
@@ -67,7 +70,7 @@ def main(
         picks = np.linspace(0, len(tasks) - 1, len(tasks) if all else 6).round().astype(int)
         results[family] = attempt_all([tasks[i] for i in np.unique(picks)])
         kinds = collections.Counter(
-            "players" if "several players" in outcome else outcome.partition(":")[0]
+            "players" if SEVERAL_PLAYERS in outcome else outcome.partition(":")[0]
             for outcome in results[family].values()
         )
         counts = [

@@ -4,7 +4,8 @@
     python benchmarks/gpu_check.py --device cpu     # the same steps, tiny and without compiling
 
 It needs no network, and skips a peer that is not installed. The exit status is 1 if a check FAILED.
-A speed target that is missed is only marked.
+A speed target that is missed is only marked. Each row is printed as its check ends, and a check
+that outlasts --time-limit is killed, and has FAILED.
 """
 
 import dataclasses
@@ -13,8 +14,7 @@ import json
 import math
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -22,7 +22,19 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 import tyro
-from common import CORES, ROOT, call, machine, python, save, script_for, trainer
+from common import (
+    CORES,
+    ROOT,
+    RUNNERS,
+    WorkerError,
+    call,
+    import_runner,
+    importing_from,
+    machine,
+    python,
+    save,
+    script_for,
+)
 from contenders import Work, ours, peer
 
 Outcome = tuple[bool, str]  # whether it is as it should be, and what was found
@@ -39,17 +51,20 @@ LAST_START = 480  # seconds after which no more timings begin
 
 
 def cuda_tests(gpu: bool) -> Outcome:
-    files = ["tests/test_compiled.py", "tests/test_devices.py", "tests/test_spaces.py"]
-    last = python("-m", "pytest", "-q", "-m", "cuda", *files, cwd=ROOT).splitlines()[-1]
+    last = python("-m", "pytest", "-q", "-m", "cuda", "tests", cwd=ROOT).splitlines()[-1]
     return not gpu or "skipped" not in last, last
 
 
-def run(env_id: str, *flags: str, launcher: tuple[str, ...] = ()) -> tuple[dict[str, Any], Any]:
+def run(env_id: str, *flags: str, ranks: int = 1) -> tuple[dict[str, Any], Any]:
     """Train from the command line, and return the summary and the weights as one vector."""
+    script = script_for(env_id)
+    words = [str(ROOT / f"{script}.py")]
+    if ranks > 1:  # only the runner works under torchrun
+        words = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "-m", RUNNERS[script]]
     with tempfile.TemporaryDirectory() as folder:
-        script = ROOT / f"{script_for(env_id)}.py"
-        python(*launcher, script, f"--env-id={env_id}", *flags, f"--run-dir={folder}")
-        weights = trainer(env_id).load_agent(folder).parameters()
+        words += [f"--env-id={env_id}", *flags, f"--run-dir={folder}"]
+        python(*words, env=importing_from(ROOT))
+        weights = import_runner(env_id).load_agent(folder).parameters()
         summary = json.loads(Path(folder, "summary.json").read_text())
         return summary, torch.nn.utils.parameters_to_vector(weights)
 
@@ -57,8 +72,11 @@ def run(env_id: str, *flags: str, launcher: tuple[str, ...] = ()) -> tuple[dict[
 def learns(env_id: str, gpu: bool) -> Outcome:
     steps, mark = LESSONS[env_id]
     flags = [f"--total-timesteps={steps}", f"--eval-every={steps}", "--eval-episodes=16"]
-    score = run(env_id, *(flags if gpu else TINY))[0]["eval_return_mean"]
-    return (score >= mark, f"return {score}, of at least {mark}") if gpu else UNSCORED
+    summary, _ = run(env_id, *(flags if gpu else TINY))
+    if not gpu:
+        return UNSCORED
+    score = summary["eval_return_mean"]
+    return score >= mark, f"return {score}, of at least {mark}"
 
 
 def graphs_change_nothing(env_id: str, gpu: bool) -> Outcome:
@@ -69,8 +87,8 @@ def graphs_change_nothing(env_id: str, gpu: bool) -> Outcome:
 
 
 def one_rank(gpu: bool) -> dict[str, Any]:
-    """A single process starts no group by itself, but it uses one that is there."""
-    ppo = trainer("CartPole-v1")
+    """In a single process the runner starts no group, but it uses one that is there."""
+    ppo = import_runner("CartPole-v1")
     dist.init_process_group("nccl" if gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     summary = ppo.train(ppo.parse(["--total-timesteps=1e6"] if gpu else TINY))
     dist.destroy_process_group()
@@ -80,10 +98,9 @@ def one_rank(gpu: bool) -> dict[str, Any]:
 def ranks_learn(gpu: bool) -> Outcome:
     count = torch.cuda.device_count() if gpu else 1
     if count > 1:
-        launcher = "-m", "torch.distributed.run", f"--nproc-per-node={count}"
-        summary, _ = run("CartPole-v1", "--total-timesteps=1e6", launcher=launcher)
+        summary, _ = run("CartPole-v1", "--total-timesteps=1e6", ranks=count)
     else:
-        summary = call(one_rank, gpu)
+        summary = one_rank(gpu)
     score = summary["eval_return_mean"]
     return (score >= 475, f"return {score} on {count} of them") if gpu else UNSCORED
 
@@ -109,15 +126,22 @@ def speed(work: Work, gpu: bool) -> Outcome:
     return mine >= min(0.85 * pool, 2 * max(peers, default=math.inf)), f"steps/s: {found}"
 
 
-def attempt(part: Callable[[], Outcome], otherwise: str = "FAILED") -> dict[str, str]:
+def attempt(check: partial, time_limit: float, otherwise: str = "FAILED") -> dict[str, str]:
+    """Run a check in a process of its own, which can be killed if it hangs."""
     try:
-        right, found = part()
-    except SystemExit as failure:
+        right, found = call(check.func, *check.args, time_limit=time_limit)
+    except WorkerError as failure:
         return {"result": "FAILED", "found": str(failure).splitlines()[-1], "output": str(failure)}
     return {"result": "ok" if right else otherwise, "found": found}
 
 
-def main(device: Literal["cuda", "cpu"] = "cuda", out: Path = Path("runs/gpu_check.json")) -> None:
+def main(
+    device: Literal["cuda", "cpu"] = "cuda",
+    time_limit: float = 600,  # seconds for each check
+    out: Path = Path("runs/gpu_check.json"),
+) -> None:
+    if not 0 < time_limit < math.inf:
+        raise SystemExit("error: --time-limit must be a number of seconds above 0")
     started = time.time()
     gpu = device == "cuda"
     about = machine()
@@ -127,16 +151,26 @@ def main(device: Literal["cuda", "cpu"] = "cuda", out: Path = Path("runs/gpu_che
     checks |= {f"{task} learns": partial(learns, task, gpu) for task in LESSONS}
     for task in ["CartPole-v1", "Pendulum-v1"][: 1 + gpu]:
         checks[f"{task} with and without graphs"] = partial(graphs_change_nothing, task, gpu)
-    with ThreadPoolExecutor(math.ceil(CORES / 2)) as threads:  # these are not timed
-        rows = dict(zip(checks, threads.map(attempt, checks.values()), strict=True))
-    for work in WORKS if gpu else WORKS[:1]:
-        rows[work.name] = {"result": "skipped", "found": "the time was up"}
-        if time.time() - started < LAST_START:
-            rows[work.name] = attempt(partial(speed, work, gpu), "missed its target")
+    rows: dict[str, dict[str, str]] = {}
+
+    def report(name: str, row: dict[str, str]) -> None:
+        rows[name] = row
         save(out, {"machine": about, "seconds": time.time() - started, "checks": rows})
-    print(f"{about}\n\n| check | result | found |\n|---|---|---|")
-    for name, row in rows.items():
-        print(f"| {name} | {row['result']} | {row['found']} |")
+        print(f"| {name} | {row['result']} | {row['found']} |", flush=True)
+
+    print(f"{about}\n\n| check | result | found |\n|---|---|---|", flush=True)
+    threads = ThreadPoolExecutor(math.ceil(CORES / 2))  # these checks measure no speed
+    try:
+        names = {threads.submit(attempt, checks[name], time_limit): name for name in checks}
+        for future in as_completed(names):
+            report(names[future], future.result())
+    finally:
+        threads.shutdown(cancel_futures=True)
+    for work in WORKS if gpu else WORKS[:1]:
+        if time.time() - started < LAST_START:
+            report(work.name, attempt(partial(speed, work, gpu), time_limit, "missed its target"))
+        else:
+            report(work.name, {"result": "skipped", "found": "the time was up"})
     if failed := [name for name, row in rows.items() if row["result"] == "FAILED"]:
         raise SystemExit(f"failed: {', '.join(failed)}. {out} has their output")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 import tyro
-from common import machine, save, trainer
+from common import import_runner, machine, save
 
 
 def play(agent: Any, env: gym.Env, seed: int) -> float:
@@ -33,7 +33,8 @@ def main(
     for folder in folders:
         summary = json.loads((folder / "summary.json").read_text())
         task = summary["args"]["env_id"]
-        agent, env = trainer(task).load_agent(folder), gym.make(task)
+        agent = import_runner(task).load_agent(folder)  # the runner opens runs of every format
+        env = gym.make(task)
         score = statistics.mean(play(agent, env, seed) for seed in range(episodes))
         scores.append(
             {"run": folder.name, "envpool": summary["eval_return_mean"], "gymnasium": score}

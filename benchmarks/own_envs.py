@@ -22,6 +22,7 @@ from common import ROOT, call, machine, require, save
 
 import ppo_continuous
 import ppo_discrete
+import ppo_runner.continuous
 
 FEW = {"Goal": (64, 60_000), "CartPole-v1": (8, 100_000), "Pendulum-v1": (8, 100_000)}
 MJLAB = {"Mjlab-Cartpole-Swingup": (256, 1_024_000)}  # environments, and steps
@@ -74,9 +75,10 @@ def mjlab(task: str, seed: int, ours: bool) -> float:
     num_envs, steps = MJLAB[task]
     simulator = example["build"](task, num_envs)
     if ours:
-        args = ppo_continuous.Args(total_timesteps=steps, seed=seed, eval_episodes=0, run_dir="run")
+        ppo = ppo_runner.continuous  # a script alone takes no simulator that is already built
+        args = ppo.Args(total_timesteps=steps, seed=seed, eval_episodes=0, run_dir="run")
         example["train_on"](simulator, args)
-        return first_episodes(simulator, ppo_continuous.load_agent("run").to(simulator.device))
+        return first_episodes(simulator, ppo.load_agent("run").to(simulator.device))
     simulator.seed(seed)
     config = dataclasses.replace(load_rl_cfg(task), seed=seed, logger="tensorboard")
     wrapped = RslRlVecEnvWrapper(simulator, config.clip_actions)

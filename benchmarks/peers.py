@@ -98,7 +98,7 @@ def rl_games(work: Work, threads: int, compile: bool) -> list[float]:
     from rl_games.common.algo_observer import DefaultAlgoObserver
     from rl_games.torch_runner import Runner
 
-    from ppo_discrete import polite_workers
+    from ppo_discrete import background_workers
 
     ends, spec = {}, envpool.make_spec(work.env_id)
     image = work.has_images
@@ -147,6 +147,7 @@ def rl_games(work: Work, threads: int, compile: bool) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         runner = Runner(Timed())
         runner.load({"params": params | {"config": config | {"train_dir": folder}}})
-        runner.algo_factory.create = polite_workers()(runner.algo_factory.create)  # makes the pool
+        factory = runner.algo_factory
+        factory.create = background_workers()(factory.create)  # this call makes the pool
         runner.run({"train": True})
     return list(ends.values())

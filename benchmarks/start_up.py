@@ -2,7 +2,8 @@
 
     python benchmarks/start_up.py
 
-The clock starts with the process. A second `train` in it has other coefficients and another seed.
+It times a script alone, and the clock starts with the process. A second `train` in that process has
+other coefficients and another seed.
 """
 
 import sys
@@ -13,7 +14,7 @@ from typing import Any
 
 import psutil
 import tyro
-from common import ROOT, call, machine, save, trainer
+from common import ROOT, call, import_script, machine, save, script_for
 
 OTHER = {"gamma": 0.9, "gae_lambda": 0.8, "clip_coef": 0.1, "ent_coef": 0.02, "seed": 2}
 
@@ -21,7 +22,7 @@ OTHER = {"gamma": 0.9, "gae_lambda": 0.8, "clip_coef": 0.1, "ent_coef": 0.02, "s
 def start_up(env_id: str, given: list[dict[str, Any]], scripts: Path) -> list[dict[str, float]]:
     """For each `train` of this process, the seconds to its first update and the memory then."""
     sys.path.insert(0, str(scripts))
-    ppo = trainer(env_id)
+    ppo = import_script(env_id)
     ppo.tune_process()
     results = []
     started = psutil.Process().create_time()
@@ -43,6 +44,10 @@ def main(
     scripts: Path = ROOT,  # or a folder with another version of them
     out: Path = Path("runs/start_up.json"),
 ) -> None:
+    for task in tasks:
+        name = f"{script_for(task)}.py"
+        if not (scripts / name).is_file():  # this checkout's would be imported in its place
+            sys.exit(f"error: {scripts} has no {name}: check --scripts")
     results: dict[str, Any] = {}
     print("| task | cold | warm | a second `train` | MB |\n" + "|---" * 5 + "|")
     for task in tasks:

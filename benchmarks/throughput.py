@@ -3,6 +3,9 @@
 python benchmarks/throughput.py                    # CartPole and Pendulum at the default sizes
 python benchmarks/throughput.py --full             # also larger batches, HalfCheetah and Pong
 python benchmarks/throughput.py --env-id Ant-v4 --num-envs 512
+python benchmarks/throughput.py --runner           # also the same script under ppo_runner
+
+The rows of this trainer time a script alone, unless their name says otherwise.
 """
 
 import dataclasses
@@ -15,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-from common import CORES, call, load, machine, save
+from common import CORES, ROOT, call, load, machine, save
 from contenders import Setting, Work, at_once, best_setting, ours, peer
 from matplotlib.figure import Figure
 
@@ -34,8 +37,9 @@ LABELS = {
     "defaults": "ours, defaults",
     "shared": "the same, each of --at-once runs",
     "adam": "ours, Adam in float32",
-    "torchrun": "the same under torchrun",
+    "torchrun": "the same, by the runner under torchrun",
     "other_torchrun": "that, by the scripts of --against",
+    "runner": "the first row, by the runner",
     "other": "the first row, by the scripts of --against",
     "jax": "JAX learner",
     "rejax": "Rejax",
@@ -43,6 +47,7 @@ LABELS = {
     "stable_baselines3": "Stable-Baselines3",
     "pool": "bare pool",
 }
+NOT_PLOTTED = ["pool", "shared", "runner", "other", "other_torchrun"]
 COLOURS = {"defaults": "#1f6fd0", "adam": "#1f6fd0"}
 
 
@@ -60,7 +65,8 @@ class Options:
     hidden_sizes: tuple[int, ...] = (64, 64)
     iterations: int = 10  # in each run; the first two are left out, and a GPU gets two more
     repeats: int = 3  # runs of each contender
-    processes: int = 1  # above 1, also run this trainer under torchrun with that many
+    runner: bool = False  # also time the script under ppo_runner, beside the script alone
+    processes: int = 1  # above 1, also time the runner under torchrun with that many
     at_once: int = 1  # above 1, also run that many copies of our defaults on this one machine
     against: Path | None = None  # a folder with another version of the scripts, to run beside ours
     peers: bool = True  # also run the peers and the bare pool
@@ -107,6 +113,8 @@ def compare(listed: Work, options: Options, gpu: bool) -> dict[str, Any]:
         entrants["defaults"] = partial(call, ours, work, usual)
         if options.at_once > 1:
             entrants["shared"] = partial(call, at_once, work, usual, options.at_once)
+    if options.runner:
+        entrants["runner"] = partial(call, ours, work, usual, 1, ROOT, True)
     if options.against:
         entrants["other"] = partial(call, ours, work, usual, 1, options.against.resolve())
         if options.processes > 1:
@@ -160,7 +168,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     rows = math.ceil(len(tasks) / 3)
     figure = Figure(figsize=(2 + 2.8 * min(3, len(tasks)), 0.4 + 2.2 * rows), layout="constrained")
     names = [who for who in LABELS if any(who in task["contenders"] for task in tasks.values())]
-    names = [who for who in names if who not in ("pool", "shared", "other", "other_torchrun")]
+    names = [who for who in names if who not in NOT_PLOTTED]
     for place, (name, task) in enumerate(tasks.items()):
         axes = figure.add_subplot(rows, min(3, len(tasks)), place + 1)
         for row, who in enumerate(names):

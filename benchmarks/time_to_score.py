@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import psutil
 import tyro
-from common import CORES, call, load, machine, require, save, trainer
+from common import CORES, call, import_script, load, machine, require, save
 from contenders import make_pools
 
 GOALS = {"LunarLander-v3": 200, "Pendulum-v1": -200, "Hopper-v4": 2500, "HalfCheetah-v4": 3000}
@@ -49,8 +49,8 @@ ZOO: dict[str, tuple[int, bool, dict[str, Any]]] = {
 
 
 def ours(task: str, seed: int, goal: float, compile: bool) -> dict[str, Any]:
-    """The defaults, with the task's budget."""
-    ppo = trainer(task)
+    """The script alone, with its defaults and the task's budget."""
+    ppo = import_script(task)
     ppo.tune_process()
     sizes = {"total_timesteps": BUDGETS[task], "eval_every": BUDGETS[task] / 40}
     result: dict[str, Any] = {}
@@ -92,7 +92,7 @@ def zoo_model(task: str, seed: int, threads: int) -> Any:
     from stable_baselines3 import PPO
     from stable_baselines3.common.vec_env import VecNormalize
 
-    trainer(task).tune_process()
+    import_script(task).tune_process()
     torch.set_num_threads(threads)
     torch.manual_seed(seed)
     count, normalise, settings = ZOO[task]

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT
 
+import ppo_runner
+
 sys.path.insert(0, str(ROOT / "benchmarks"))
 import ablations  # noqa: E402
 import compare  # noqa: E402
@@ -23,6 +25,13 @@ def test_an_edit_changes_one_line_of_the_script(name):
     script = "ppo_continuous.py" if "continuous actions," in text[:40] else "ppo_discrete.py"
     lines = zip(text.splitlines(), (ROOT / script).read_text("utf-8").splitlines(), strict=True)
     assert sum(new != old for new, old in lines) == 1
+
+
+@pytest.mark.parametrize("name", EDITED)
+def test_an_edited_copy_trains_on_its_task(name, small):
+    (copy,) = shlex.split(ablations.variant_without(name, Path("out")))
+    ppo = ppo_runner.load(copy)
+    assert ppo.train(small(ppo, env_id=ablations.RULES[name].task))["global_step"] == 512
 
 
 def test_a_rule_that_is_unknown_or_no_longer_fits_the_script_is_named(monkeypatch):

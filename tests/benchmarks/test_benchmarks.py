@@ -2,12 +2,15 @@
 
 import importlib.util
 import json
+import os
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
-from helpers import ROOT, SMALL, python
+from helpers import ROOT, SMALL, python, wait_for
 from toys import Toy
 
 BENCHMARKS = ROOT / "benchmarks"
@@ -26,14 +29,66 @@ def test_the_gpu_check_tells_a_failure_from_a_missed_target(monkeypatch, capsys)
     check = importlib.import_module("gpu_check")
     for name in ["cuda_tests", "learns", "ranks_learn", "graphs_change_nothing"]:
         monkeypatch.setattr(check, name, lambda *_: (True, ""))
-    monkeypatch.setattr(
-        check, "call", lambda who, *_: {"steps_per_second": 2 - (who is check.ours)}
-    )
+
+    def call(who, *arguments, time_limit=None):
+        if who in (check.ours, check.peer):
+            return {"steps_per_second": 2 - (who is check.ours)}
+        return who(*arguments)
+
+    monkeypatch.setattr(check, "call", call)
     check.main("cpu")
     assert "missed its target" in capsys.readouterr().out
     monkeypatch.setattr(check, "ranks_learn", lambda _: (False, ""))
     with pytest.raises(SystemExit, match="failed: ranks"):
         check.main("cpu")
+
+
+CHECKS = """
+import os, subprocess, sys
+from pathlib import Path
+
+def passes(*_):
+    return True, "fine"
+
+def hangs(_):
+    # As torchrun does, it starts a process outside its own group.
+    sleep = [sys.executable, "-c", "import time; time.sleep(300)"]
+    rank = subprocess.Popen(sleep, start_new_session=True)
+    Path(__file__).with_name("pids").write_text(f"{os.getpid()} {rank.pid}")
+    rank.wait()
+"""
+HANGING_CHECK = """
+import checks, gpu_check
+for name in ["cuda_tests", "learns", "graphs_change_nothing", "speed"]:
+    setattr(gpu_check, name, checks.passes)
+gpu_check.ranks_learn = checks.hangs
+gpu_check.main("cpu", time_limit=10)
+"""
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_gpu_check_that_hangs_is_killed_and_the_others_are_shown(monkeypatch, spawn):
+    Path("checks.py").write_text(CHECKS)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(BENCHMARKS), str(Path.cwd())]))
+    process = spawn("-c", HANGING_CHECK)
+    first = next(line for line in process.stdout if "| ok | fine |" in line)
+    wait_for(lambda: Path("pids").exists() and Path("pids").read_text())
+    pids = [int(pid) for pid in Path("pids").read_text().split()]
+    assert not any(map(has_ended, pids))  # so that row came before the hanging check ended
+
+    output = first + process.stdout.read()
+    assert process.wait() == 1 and "failed: ranks" in output
+    row = "| ranks | FAILED | it did not end within 10 s, so its processes were killed |"
+    assert row in output and output.count("| ok | fine |") == 6
+    wait_for(lambda: all(map(has_ended, pids)), seconds=10)
+    saved = json.loads(Path("runs/gpu_check.json").read_text())["checks"]
+    assert len(saved) == 7 and "time.sleep(300)" in saved["ranks"]["output"]
 
 
 def test_a_score_is_the_mean_of_first_episodes(monkeypatch):
@@ -57,6 +112,37 @@ def test_throughput_runs_every_contender_that_is_installed():
     assert Path("out.png").exists()
 
 
+def test_throughput_times_the_runner_and_another_folder_beside_the_script(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    Path("other").mkdir()
+    note = f"open({str(Path('ran').resolve())!r}, 'a').write(__name__ + ' ')\nFORMAT = "
+    text = (ROOT / "ppo_discrete.py").read_text("utf-8")
+    Path("other/ppo_discrete.py").write_text(text.replace("\nFORMAT = ", "\n" + note), "utf-8")
+    sizes = ["--num-envs=8", "--num-steps=4", "--num-minibatches=2", "--iterations=3"]
+    rows = ["--runner", "--processes=2", "--against=other", "--no-peers"]
+    flags = ["--env-id=CartPole-v1", *sizes, *rows, "--repeats=1", "--no-compile", "--out=out.json"]
+    printed = python(BENCHMARKS / "throughput.py", *flags).stdout
+    results = json.loads(Path("out.json").read_text())["tasks"]["CartPole-v1, 8 × 4"]["contenders"]
+    assert results.keys() == {"adam", "defaults", "runner", "torchrun", "other", "other_torchrun"}
+    assert all(result["steps_per_second"] > 0 for result in results.values())
+    assert "| the first row, by the runner |" in printed
+    # The other script ran once alone, and then each of two ranks imported it.
+    assert Path("ran").read_text().split() == ["__main__", "ppo_discrete", "ppo_discrete"]
+
+
+def test_a_script_is_timed_alone_unless_the_runner_is_asked_for_or_needed(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    from contenders import Work, program
+
+    work = Work("Pendulum-v1", 8, 4, 1, 1, iterations=3)
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+    assert program(work) == [ROOT.resolve() / "ppo_continuous.py"]
+    assert program(work, runner=True) == ["-m", "ppo_runner.continuous"]
+    assert program(work, 2) == [*torchrun, "-m", "ppo_runner.continuous"]
+    Path("ppo_continuous.py").write_text('SCRIPT = "ppo_continuous"\nFORMAT = 4')
+    assert program(work, 2, Path()) == [*torchrun, Path("ppo_continuous.py")]
+
+
 def test_runs_that_share_a_machine_are_timed_while_all_of_them_train(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     contenders = importlib.import_module("contenders")
@@ -71,6 +157,12 @@ def test_runs_that_share_a_machine_are_timed_while_all_of_them_train(monkeypatch
 def test_start_up():
     times = run("start_up", "--tasks", "CartPole-v1", "--no-compile")["tasks"]["CartPole-v1"]
     assert times.keys() == {"cold", "warm", "second"} and times["second"]["seconds"] > 0
+
+
+def test_start_up_refuses_a_folder_that_lacks_the_script():
+    shutil.copy(ROOT / "ppo_discrete.py", ".")
+    refused = python(BENCHMARKS / "start_up.py", "--scripts", ".", check=False)
+    assert refused.stderr.startswith("error: . has no ppo_continuous.py")
 
 
 def test_time_to_score():
@@ -106,9 +198,15 @@ def test_a_time_that_did_not_reach_the_goal_is_not_shown_as_one(monkeypatch):
 
 
 def test_coverage_tells_training_from_refusal():
-    python(BENCHMARKS / "coverage.py", "--only", "pgx", "--all", "--out", "coverage.json")
-    outcomes = json.loads(Path("coverage.json").read_text())["families"]["pgx"]
-    assert outcomes["Play2048-v1"] == "trains" and "several players" in outcomes["Chess-v1"]
+    flags = ["--only", "pgx", "classic_control", "--all", "--out", "coverage.json"]
+    printed = python(BENCHMARKS / "coverage.py", *flags).stdout
+    families = json.loads(Path("coverage.json").read_text())["families"]
+    outcomes = families["pgx"]
+    assert outcomes["Play2048-v1"] == "trains" and "multi-player" in outcomes["Chess-v1"]
+    assert set(families["classic_control"].values()) == {"trains"}  # with either kind of action
+    games = len(outcomes)
+    single = list(outcomes.values()).count("trains")
+    assert f"| pgx | {games} | {games} | {single} | {games - single} | 0 | 0 |" in printed
 
 
 def test_a_run_is_scored_in_gymnasium_and_an_unfinished_one_is_named():

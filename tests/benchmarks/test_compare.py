@@ -1,12 +1,13 @@
 """benchmarks/compare.py: its statistics on made-up scores, and its runs on a made-up trainer."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, wait_for
+from helpers import ROOT, python, wait_for
 
 sys.path.insert(0, str(ROOT / "benchmarks"))
 import compare  # noqa: E402
@@ -137,7 +138,7 @@ def test_a_failed_run_is_shown_and_tried_again(fake, capsys):
 def test_a_comparison_that_is_killed_goes_on_to_the_same_result(fake, spawn):
     Path("hold").touch()
     Path("started").touch()
-    flags = "--tasks T --variants fake.py --seeds 3 --total-timesteps 30 --jobs 1 --out out"
+    flags = "--tasks T --variants fake.py --seeds 3 --total-timesteps 0.03k --jobs 1 --out out"
     process = spawn(compare.__file__, *flags.split())
     wait_for(lambda: Path("started").read_text() == "12")
     with pytest.raises(SystemExit, match="another comparison is using out"):
@@ -157,6 +158,9 @@ def test_a_comparison_that_is_killed_goes_on_to_the_same_result(fake, spawn):
         (["fake.py 'open"], {}, "check its quotes"),
         ([""], {}, "a script and its flags"),
         (["fake.py --seed=3"], {}, "sets --seed itself"),
+        (["python"], {}, "a script and its flags"),
+        (["ppo_discrete.py --script fake.py"], {}, "sets --script itself"),
+        (["fake.py"], {"total_timesteps": -5}, "at least 1"),
         (["fake.py", "fake.py"], {}, "none twice"),
         (["auto"], {}, "envpool has no task 'T'"),
         (["fake.py"], {"seeds": 0}, "at least 1"),
@@ -170,10 +174,95 @@ def test_bad_input_is_refused_before_any_run(fake, variants, changes, message):
     assert not Path("out").exists()
 
 
-def test_real_scripts_are_compared_and_each_run_keeps_its_own(fake):
-    Path("mine.py").write_text(
-        Path(ppo_discrete.__file__).read_text().replace("= Tanh", "= nn.ReLU")
-    )
+def planned(variant, task="CartPole-v1"):
+    (job,) = compare.plan(compare.Options(tasks=(task,), variants=(variant,), seeds=1), {})
+    return job
+
+
+@pytest.mark.parametrize(
+    ("text", "runner"),
+    [
+        ('SCRIPT = "ppo_discrete"\nFORMAT = 5', "ppo_runner.discrete"),
+        ('SCRIPT: str = "ppo_continuous"\nFORMAT = 6', "ppo_runner.continuous"),
+        ('SCRIPT = "ppo_discrete"\nFORMAT = 4', None),
+        ('SCRIPT = "dqn"\nFORMAT = 5', None),
+        ("from ppo_discrete import FORMAT, SCRIPT", None),
+        ("def broken(", None),
+    ],
+)
+def test_what_a_file_declares_decides_whether_the_runner_drives_it(text, runner):
+    Path("mine.py").write_text(text)
+    assert planned("mine.py").runner == runner
+    assert planned("python mine.py").runner is None
+
+
+def test_the_runner_is_part_of_the_code_of_the_variants_that_use_it(monkeypatch):
+    shutil.copytree(ROOT / "ppo_runner", "checkout/ppo_runner")
+    for name in "ppo_discrete.py", "ppo_continuous.py":
+        shutil.copy(ROOT / name, "checkout")
+    monkeypatch.setattr(compare, "ROOT", Path("checkout").resolve())
+    shutil.copy(ROOT / "ppo_discrete.py", "mine.py")
+    Path("program.py").write_text("from ppo_runner import discrete")
+    variants = ["auto", "mine.py", "python mine.py", "program.py"]
+
+    def stale_after_editing(name):
+        before = {variant: planned(variant).folder for variant in variants}
+        with Path("checkout", name).open("a") as file:
+            file.write("# edited\n")
+        return [variant for variant in variants if planned(variant).folder != before[variant]]
+
+    assert stale_after_editing("ppo_runner/envs.py") == ["auto", "mine.py", "program.py"]
+    assert stale_after_editing("ppo_discrete.py") == ["auto", "program.py"]
+
+
+def test_a_number_of_threads_that_the_user_has_set_is_kept(monkeypatch):
+    monkeypatch.setattr(compare, "CORES", 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert compare.share_of(0, 2)["OMP_NUM_THREADS"] == "3"
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    assert compare.share_of(0, 2)["OMP_NUM_THREADS"] == "4"
+
+
+MASKED = """
+import gymnasium as gym
+import numpy as np
+
+class Masked(gym.Env):
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {"action_mask": np.array([0, 1], np.int8)}
+
+    def step(self, action):
+        obs, info = self.reset()
+        return obs, 7.0, True, False, info | {"success": action == 1}
+
+gym.register("Masked-v0", Masked)
+"""
+
+
+def test_a_copy_gets_masks_and_success_rates_and_can_be_evaluated_later(fake, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    monkeypatch.setitem(compare.SUITE, "masked:Masked-v0", {"success": True})
+    Path("masked.py").write_text(MASKED)
+    Path("ppo_runner.py").write_text("raise SystemExit('this is not the runner')")
+    shutil.copy(ppo_discrete.__file__, "mine.py")
+    flags = "--no-compile --num-envs 4 --num-steps 8 --eval-episodes 2"
+    _, (run,) = fake("mine.py", tasks=("masked:Masked-v0",), seeds=1, flags=flags)
+    assert run["score"] == 1
+
+    Path("mine.py").unlink()
+    Path("masked.py").unlink()
+    words = ["-m", "ppo_runner.discrete", "--script", "mine.py", "--evaluate", "."]
+    done = python(*words, cwd=run["folder"], env={"PYTHONPATH": str(ROOT)})
+    assert json.loads(done.stdout)["eval_return_mean"] == 7
+
+
+def test_real_scripts_are_compared_and_each_run_keeps_its_own(fake, ppo):
+    text = Path(ppo_discrete.__file__).read_text("utf-8")
+    assert text.count("Activation()") == 1
+    Path("mine.py").write_text(text.replace("Activation()", "nn.ReLU()"), "utf-8")
     flags = "--no-compile --num-envs 16 --num-steps 8 --num-minibatches 2 --eval-episodes 2"
     variants = "auto", "mine.py", "docs/examples/recurrent.py --hide 1 3"
     sizes = {"tasks": ("CartPole-v1",), "seeds": 1, "total_timesteps": 512, "evaluations": 2}
@@ -181,5 +270,6 @@ def test_real_scripts_are_compared_and_each_run_keeps_its_own(fake):
     assert [[point[0] for point in run["curve"]] for run in runs] == [[256, 512]] * 3
     assert Path(runs[1]["folder"], "mine.py").read_text() == Path("mine.py").read_text()
     assert Path(runs[2]["folder"], "ppo_continuous.py").exists() and Path("out/curves.png").exists()
-    with pytest.raises(ppo_discrete.RunError, match="saved network differs"):
-        ppo_discrete.load_agent(runs[1]["folder"])
+    for layer in ppo_discrete, ppo:
+        with pytest.raises(layer.RunError, match="saved network differs"):
+            layer.load_agent(runs[1]["folder"])

@@ -1,16 +1,17 @@
 """Tasks whose best score is known, and the actor's pace."""
 
 import copy
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
 import torch
 from helpers import ROOT, curve
-from rig import Rig
 from toys import toys
 
 import ppo_continuous
 import ppo_discrete
+import ppo_runner.continuous
 
 
 @pytest.fixture
@@ -42,7 +43,8 @@ def test_a_task_that_only_pays_for_surviving_is_learnt_before_anyone_dies(untidy
 def test_a_task_whose_episodes_run_in_step_is_learnt(untidy):
     sizes = {"num_envs": 128, "num_steps": 16, "num_minibatches": 8}
     assert untidy(ppo_continuous, "OutAndBack", 1.5e5, **sizes) > -3
-    assert abs(ppo_continuous.load_agent("run").value([0, 190]) + 10) < 60  # it is worth −10
+    agent = ppo_runner.continuous.load_agent("run")
+    assert abs(agent.value([0, 190]) + 10) < 60  # it is worth −10
 
 
 def test_a_start_from_a_run_with_larger_rewards_learns_as_well_as_any(ppo, small, untidy):
@@ -55,14 +57,16 @@ def test_a_start_from_a_run_with_larger_rewards_learns_as_well_as_any(ppo, small
 
 
 def pace_of(ppo, value, advantage, reward):
-    run = Rig(ppo)
-    rollout = run.rollout
+    rollout = ppo.Rollout(*[torch.zeros(9, 16) for _ in ppo.Rollout._fields])
+    rollout = rollout._replace(valid=rollout.valid.bool())
     rollout.valid[:-1] = True
+    rollout.continues.fill_(1)
     rollout.value.fill_(value)
     rollout.target.copy_(value + advantage)
-    rollout.reward.copy_(reward)
-    ppo.set_pace(run.optimizer, rollout)
-    return run.optimizer.pace.item()
+    rollout.reward.copy_(torch.as_tensor(reward))
+    optimizer = SimpleNamespace(pace=torch.ones(()))
+    ppo.set_pace(optimizer, rollout)
+    return optimizer.pace.item()
 
 
 SIGNS = torch.tensor([1.0, -1.0] * 8)
@@ -85,17 +89,26 @@ def test_the_pace(ppo, value, advantage, reward, pace):
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
-def test_the_pace_slows_the_actor_and_the_input_scale_but_nothing_else(ppo, optimizer):
-    run = Rig(ppo, optimizer=optimizer).fill()
-    run.networks.gain = torch.nn.Parameter(torch.ones(()))  # a shared weight
-    encode = run.networks.encode
-    run.networks.encode = lambda x: ppo.State(*[y * run.networks.gain for y in encode(x)])
-    run.optimizer = ppo.Optimizer(run.networks, optimizer == "muon")
-    run.optimizer.learning_rate.fill_(1e-3)
-    run.optimizer.pace.zero_()
-    before = copy.deepcopy(run.networks.state_dict())
-    run.update()
-    for name, x in run.networks.state_dict().items():
+def test_the_pace_slows_the_actor_and_the_input_scale_but_nothing_else(
+    ppo, small, monkeypatch, optimizer
+):
+    class WithSharedWeight(ppo.ActorCritic):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.gain = torch.nn.Parameter(torch.ones(()))
+            torch.nn.init.normal_(self.critic.head.weight)  # zeros would pass on no gradient
+
+        def encode(self, obs):
+            return ppo.State(*[x * self.gain for x in super().encode(obs)])
+
+    monkeypatch.setattr(ppo_discrete, "ActorCritic", WithSharedWeight)
+    monkeypatch.setattr(ppo_discrete, "set_pace", lambda optimizer, _: optimizer.pace.zero_())
+    with ppo.training(small(ppo, optimizer=optimizer)) as run:
+        networks = run.agent.networks
+        before = copy.deepcopy(networks.state_dict())
+        next(iter(run))
+    assert "gain" in before
+    for name, x in networks.state_dict().items():
         if name.startswith(("actor", "critic", "gain", "obs_norm.mean")):
             assert x.equal(before[name]) == name.startswith(("actor", "obs_norm")), name
 
