@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import tyro
 
-from ppo_continuous import Args, train
+from ppo_runner.continuous import Args, train
 
 
 class Adapter(gym.vector.VectorEnv):

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 from self_play import Args, SelfPlay
 
-import ppo_discrete as ppo
+import ppo_runner.discrete as ppo
 
 MOVES = {"ConnectFour-v1": "column", "TicTacToe-v1": "cell"}  # what a move is in each game
 

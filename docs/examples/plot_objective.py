@@ -3,9 +3,9 @@
 import torch
 from matplotlib.figure import Figure
 
-from ppo_discrete import Settings, objective
+from ppo_discrete import Args, objective
 
-LINES = [(Settings(algorithm="importance_sampling"), "--", "#e07b00"), (Settings(), "-", "#1f6fd0")]
+LINES = [(Args(algorithm="importance_sampling"), "--", "#e07b00"), (Args(), "-", "#1f6fd0")]
 
 figure = Figure(figsize=(8, 2.8), layout="constrained")
 ratio = torch.linspace(0.4, 1.6, 121)

@@ -2,30 +2,25 @@
 
     python docs/examples/recurrent.py --env-id CartPole-v1 --hide 1 3 --run-dir runs/blind
 
-    agent = load_agent("runs/blind")    # this file's, not the script's
+    agent = load_agent("runs/blind")    # this file's, not the runner's
     action, state = agent(obs, state)   # state is None at an episode's start
 
-Every flag of the task's script works too. While playing, the memory h leaves the network beside the
-action, and comes back beside the next observation. While learning, a minibatch holds whole
-sequences, along which h is computed again, so that gradients flow back in time.
+The flags of ppo-discrete or ppo-continuous work too. While playing, the memory h leaves the network
+beside the action, and comes back beside the next observation. While learning, a minibatch holds
+whole sequences, along which h is computed again, so that gradients flow back in time.
 """
-# The base classes come from whichever script suits the task, which mypy cannot follow.
-# mypy: disable-error-code="name-defined"
 
-import signal
+import copy
+import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from copy import copy
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from math import ceil, inf
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-import optree
 import torch
 from gymnasium.spaces import Box, Dict
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
@@ -33,10 +28,12 @@ from torch import Tensor, nn
 
 import ppo_continuous
 import ppo_discrete
+import ppo_runner.continuous
+import ppo_runner.discrete
+from ppo_runner.cli import command_line
+from ppo_runner.extension import ScriptClass, extended
 
 SIZE = 64  # of h
-SCRIPTS: dict[str, Any] = {"ppo_discrete": ppo_discrete, "ppo_continuous": ppo_continuous}
-PLAIN = {ppo: (ppo.ActorCritic, ppo.Actions) for ppo in SCRIPTS.values()}
 
 Info = dict[str, Any]
 MakeEnvs = Callable[[int, int], VectorEnv]  # from num_envs and a seed
@@ -46,17 +43,50 @@ MakeEnvs = Callable[[int, int], VectorEnv]  # from num_envs and a seed
 class Options:
     hide: tuple[int, ...] = ()  # columns of the observation to blank
     remember: bool = True  # if not, the memory is wiped at every step: the run to compare with
-    num_steps: ppo_discrete.Count | None = 16  # in a sequence. No gradient reaches further back
+    num_steps: int | None = 16  # in a sequence. No gradient reaches further back
 
 
 @dataclass(kw_only=True)
-class DiscreteArgs(Options, ppo_discrete.Args):
+class DiscreteArgs(Options, ppo_runner.discrete.Args):
     """Train a policy with a memory. These are the flags for a task with discrete actions."""
 
 
 @dataclass(kw_only=True)
-class ContinuousArgs(Options, ppo_continuous.Args):
+class ContinuousArgs(Options, ppo_runner.continuous.Args):
     """Train a policy with a memory. These are the flags for a task with continuous actions."""
+
+
+class RecurrentRunner(ppo_runner.Runner):
+    """Passes the script three parts with a memory: the networks, the actions and the environments.
+
+    Each must suit either script. So it derives from the placeholder `ScriptClass`, and `extended`
+    puts the real base class in its place.
+    """
+
+    def build_networks(self, args: Any, task: Any) -> Any:
+        kind = extended(RecurrentNetworks, self.script.ActorCritic, self.script, self.module)
+        return kind(args, task, self.Actions(task.actions), task.visible())
+
+    @property
+    def Actions(self) -> Any:
+        return extended(ActionsWithMemory, super().Actions, self.script, self.module)
+
+    @property
+    def Envs(self) -> Any:
+        return extended(EnvsWithMemory, super().Envs, self.script, self.module)
+
+    def restore_agent(self, checkpoint: Info) -> Any:
+        self.require_memory(checkpoint)
+        return super().restore_agent(checkpoint)
+
+    def require_memory(self, checkpoint: Info) -> None:
+        if "remember" not in checkpoint["args"]:
+            command = "ppo-discrete" if self.is_discrete else "ppo-continuous"
+            raise self.script.RunError(f"the saved run has no memory: open it with {command}")
+
+
+DISCRETE = RecurrentRunner(ppo_discrete, __name__)
+CONTINUOUS = RecurrentRunner(ppo_continuous, __name__)
 
 
 # ---- The network ---------------------------------------------------------------------------------
@@ -68,11 +98,11 @@ class MinimalGRU(nn.Module):
     Neither `keep` nor `candidate` reads h, so a whole sequence takes one parallel scan.
     """
 
-    def __init__(self, ppo: Any, inputs: int, remember: bool) -> None:
+    def __init__(self, script: Any, inputs: int, remember: bool) -> None:
         super().__init__()
         self.remember = nn.Buffer(torch.tensor(remember))
-        self.gates = ppo.mlp(inputs, SIZE)
-        self.gates.append(ppo.layer(nn.Linear(SIZE, 2 * SIZE), gain=1))
+        self.gates = script.mlp(inputs, SIZE)
+        self.gates.append(script.initialised(nn.Linear(SIZE, 2 * SIZE), gain=1))
         # At the start, the units remember for anything from one step to about twenty.
         self.gates[-1].bias.data[:SIZE] = torch.linspace(-3, 3, SIZE)
 
@@ -95,76 +125,95 @@ def scan(keep: Tensor, new: Tensor) -> Tensor:
     return new
 
 
-def recurrent_networks(ppo: Any, hide: Sequence[int], remember: bool) -> Any:
-    """The script's `ActorCritic`, with a memory in front of the actor and the critic."""
-    plain, _ = PLAIN[ppo]
+class RecurrentNetworks(ScriptClass):
+    """The script's `ActorCritic`, with a memory in front of the actor and the critic.
 
-    class Recurrent(plain):  # type: ignore[misc, valid-type]
-        """What the actor sees of a row ends with [first, h before], from `CarryMemory`."""
+    What the actor sees of a row ends with [first, h before], from `CarryMemory`.
+    """
 
-        steps = 1  # in each sequence of a minibatch
+    def __init__(self, args: Any, task: Any, actions: Any, visible: slice) -> None:
+        super().__init__(args, task, actions, visible)
+        self.sequence_length = args.num_steps
+        # These count from the end, so they fit both the vector and the networks' features.
+        self.end = visible.stop or 0
+        self.first = self.end - SIZE - 1
+        self.h = slice(self.first + 1, visible.stop)
+        self.observed = slice(visible.start, self.first)
 
-        def __init__(self, size: int, actions: Any, sizes: Any, encoders: Any, seen: slice) -> None:
-            super().__init__(size, actions, sizes, encoders, seen)
-            features = sum(encoder.features for encoder in encoders)
-            # These count from the end, so they fit both the vector and the networks' inputs.
-            self.end = seen.stop or 0
-            self.first = self.end - SIZE - 1
-            self.h = slice(self.first + 1, seen.stop)
-            self.observed = slice(seen.start, self.first)
-            columns = range(size + self.first)
-            if not set(hide) <= set(columns):
-                raise ppo.RunError(f"--hide counts from 0, and there are {len(columns)} columns")
-            inputs = range(features + size)
-            self.shown = nn.Buffer(torch.tensor([i - features not in hide for i in inputs]))
-            self.memory = MinimalGRU(ppo, len(inputs[self.observed]), remember)
+        columns = task.vector_size + self.first
+        if not set(args.hide) <= set(range(columns)):
+            raise self.script.RunError(f"--hide counts from 0, and there are {columns} columns")
+        from_images = sum(encoder.features for encoder in self.encoders)
+        features = range(from_images + task.vector_size)
+        self.shown = nn.Buffer(torch.tensor([i - from_images not in args.hide for i in features]))
+        self.memory = MinimalGRU(self.script, len(features[self.observed]), args.remember)
 
-        def encode(self, obs: Tensor) -> Any:
-            inputs, vector = super().encode(obs)
-            inputs = inputs * self.shown
-            learning = self.training and torch.is_grad_enabled()
-            steps = self.steps if learning else 1
-            parts = inputs[:, self.observed].float(), vector[:, self.first, None], vector[:, self.h]
-            h = self.memory(*[x.unflatten(0, (steps, -1)) for x in parts]).flatten(0, 1)
+    def encode(self, obs: Tensor) -> Any:
+        state = super().encode(obs)
+        features = state.features * self.shown
+        vector = state.vector
+        # Only learning needs gradients, and its rows are sequences. Acting takes a single step.
+        is_learning = self.training and torch.is_grad_enabled()
+        steps = self.sequence_length if is_learning else 1
+        parts = features[:, self.observed].float(), vector[:, self.first, None], vector[:, self.h]
+        h = self.memory(*[x.unflatten(0, (steps, -1)) for x in parts]).flatten(0, 1)
 
-            # The networks read the new h in place of the old, standardised in the same way.
-            std = self.obs_norm.std[self.h]
-            scaled = (h - self.obs_norm.mean[self.h]) / std.where(std > 0, inf)
-            scaled = scaled.clamp(-10, 10).to(inputs.dtype)
-            critic_only = inputs[:, inputs.shape[1] + self.end :]
-            inputs = torch.cat([inputs[:, : self.h.start], scaled, critic_only], 1)
-            return ppo.State(inputs, torch.cat([vector, h], 1))  # `Actions` takes h from its end
+        # The networks read the new h in place of the old, standardised in the same way.
+        std = self.obs_norm.std[self.h]
+        scaled = (h - self.obs_norm.mean[self.h]) / torch.where(std > 0, std, math.inf)
+        scaled = scaled.clamp(-10, 10).to(features.dtype)
+        critic_only = features[:, features.shape[1] + self.end :]
+        features = torch.cat([features[:, : self.h.start], scaled, critic_only], dim=1)
+        # `ActionsWithMemory` takes h from the vector's end.
+        return self.script.State(features, torch.cat([vector, h], dim=1))
 
-        @classmethod
-        def minibatches(cls, rollout: Any, count: int) -> list[Tensor]:
-            """Each has all the rows of some environments, in order of time."""
-            cls.steps, envs = rollout.valid[:-1].shape
-            device = rollout.obs.device
-            count = min(count, envs)
-            size = ceil(envs / count)
-            shuffled = torch.randperm(size * count, device=device)
-            rows = envs * torch.arange(cls.steps, device=device)[:, None] + shuffled
-            rows = rows.where(shuffled < envs, cls.steps * envs)  # pad with a row that is not valid
-            return [share.flatten() for share in rows.split(size, 1)]
+    def shuffled_minibatches(self, rollout: Any, count: int) -> list[Tensor]:
+        """Each has all the rows of some environments, in order of time."""
+        steps, envs = rollout.valid[:-1].shape
+        count = min(count, envs)
+        size = math.ceil(envs / count)
+        shuffled = torch.randperm(size * count, device=self.device)
+        rows = envs * torch.arange(steps, device=self.device)[:, None] + shuffled
+        rows = torch.where(shuffled < envs, rows, steps * envs)  # pad with a row that is not valid
+        return [share.flatten() for share in rows.split(size, dim=1)]
 
-    return Recurrent
+
+class ActionsWithMemory(ScriptClass):
+    """The runner's `Actions`, which lets h pass through."""
+
+    def forward(self, outputs: Tensor, state: Any) -> "PolicyWithMemory":
+        policy = super().forward(outputs, state)
+        return PolicyWithMemory(policy, state.vector[:, -SIZE:], self.without_memory)
+
+    def for_env(self, action: Tensor) -> Tensor:
+        return with_memory(super().for_env(self.without_memory(action)), action[:, -SIZE:])
+
+    def without_memory(self, action: Tensor) -> Tensor:
+        """The action as the plain policy drew it. A single softmax draws one number, not a row."""
+        is_one_softmax = self.script.SCRIPT == "ppo_discrete" and len(self.choices) == 1
+        return action[:, 0] if is_one_softmax else action[:, :-SIZE]
+
+
+def with_memory(action: Tensor, h: Tensor) -> Tensor:
+    return torch.cat([action.reshape(h.shape[0], -1), h], dim=1)
 
 
 class PolicyWithMemory:
     """The script's policy, with h appended to each action."""
 
-    def __init__(self, policy: Any, h: Tensor) -> None:
+    def __init__(self, policy: Any, h: Tensor, without_memory: Callable[[Tensor], Tensor]) -> None:
         self.policy = policy
         self.h = h
+        self.without_memory = without_memory
 
     def sample(self) -> Tensor:
-        return torch.cat([self.policy.sample(), self.h], 1)
+        return with_memory(self.policy.sample(), self.h)
 
     def most_likely(self) -> Tensor:
-        return torch.cat([self.policy.most_likely(), self.h], 1)
+        return with_memory(self.policy.most_likely(), self.h)
 
     def log_prob(self, action: Tensor) -> Tensor:
-        return self.policy.log_prob(action[:, :-SIZE])
+        return self.policy.log_prob(self.without_memory(action))
 
     def entropy(self) -> Tensor:
         return self.policy.entropy()
@@ -173,38 +222,33 @@ class PolicyWithMemory:
         return self.policy.penalty(args)
 
 
-def recurrent_actions(ppo: Any) -> Any:
-    """The script's `Actions`, which lets h pass through."""
-    _, plain = PLAIN[ppo]
-
-    class Actions(plain):  # type: ignore[misc, valid-type]
-        def forward(self, outputs: Tensor, vector: Tensor) -> PolicyWithMemory:
-            return PolicyWithMemory(super().forward(outputs, vector), vector[:, -SIZE:])
-
-        def for_env(self, action: Tensor) -> Tensor:
-            real = super().for_env(action[:, :-SIZE])
-            return torch.cat([real.reshape(action.shape[0], -1), action[:, -SIZE:]], 1)
-
-    return Actions
-
-
-@contextmanager
-def memory_in(ppo: Any, hide: Sequence[int] = (), remember: bool = True) -> Iterator[None]:
-    """Replace three parts of the script for a while. A saved network brings its own options."""
-    networks = recurrent_networks(ppo, hide, remember)
-    parts = {
-        "ActorCritic": networks,
-        "Actions": recurrent_actions(ppo),
-        "shuffled_minibatches": networks.minibatches,
-    }
-    with ExitStack() as restore:
-        for name, part in parts.items():
-            restore.callback(setattr, ppo, name, getattr(ppo, name))
-            setattr(ppo, name, part)
-        yield
-
-
 # ---- The environments ----------------------------------------------------------------------------
+
+
+class EnvsWithMemory(ScriptClass):
+    """The runner's `Envs`, which wraps whatever environments it is given in `CarryMemory`."""
+
+    def __init__(self, make_envs: MakeEnvs, *arguments: Any, **options: Any) -> None:
+        if not callable(make_envs):
+            raise self.script.RunError(
+                "the environments are built: give a function that builds them"
+            )
+
+        def make_wrapped(num_envs: int, seed: int) -> CarryMemory:
+            return CarryMemory(make_envs(num_envs, seed))
+
+        super().__init__(make_wrapped, *arguments, **options)
+
+    def reset(self, seed: int) -> tuple[Any, Info]:
+        obs, info = super().reset(seed)
+        if self.device is not None:
+            raise self.script.RunError("the observations are tensors: give NumPy arrays")
+        return obs, info
+
+    def send(self, action: Tensor) -> None:
+        super().send(action.clone())  # h must outlast the other pool's turn to act
+        if isinstance(self.env.env, self.script.EnvPool):
+            self.env.send(self.action)
 
 
 class CarryMemory(VectorWrapper):
@@ -215,22 +259,26 @@ class CarryMemory(VectorWrapper):
 
     def __init__(self, env: VectorEnv) -> None:
         super().__init__(env)
-        memory = Box(-inf, inf, (1 + SIZE,))
+        memory = Box(-math.inf, math.inf, (1 + SIZE,))
         parts = [("observation", env.single_observation_space), ("memory", memory)]
         self.single_observation_space = Dict(parts)  # as pairs, which keep their order
         self.fresh = np.eye(1, 1 + SIZE, dtype=np.float32)  # first = 1 and h = 0
+        self.was_sent = False  # whether `send` has begun the next step
 
     def reset(self, **options: Any) -> tuple[Info, Info]:
         obs, info = self.env.reset(**options)
-        if any(isinstance(part, Tensor) for part in optree.tree_leaves(obs)):
-            raise ppo_discrete.RunError("the observations are tensors: give NumPy arrays")
         self.ends = Ends(self.env)
         return {"observation": obs, "memory": self.fresh.repeat(self.num_envs, 0)}, info
 
+    def send(self, actions: np.ndarray) -> None:
+        """Let envpool begin a step while the caller works. `step` then waits for its end."""
+        self.env.send(self.without_memory(actions))
+        self.was_sent = True
+
     def step(self, actions: np.ndarray) -> tuple[Any, ...]:
-        space = self.single_action_space
-        real = actions[:, :-SIZE].reshape(-1, *space.shape).astype(space.dtype)
-        obs, reward, terminated, truncated, info = self.env.step(real)
+        result = self.env.recv() if self.was_sent else self.env.step(self.without_memory(actions))
+        self.was_sent = False
+        obs, reward, terminated, truncated, info = result
         kept = np.zeros((self.num_envs, 1 + SIZE), np.float32)
         kept[:, 1:] = actions[:, -SIZE:]
         if "final_obs" in info:  # a time limit needs its value, and so the memory that led to it
@@ -238,6 +286,10 @@ class CarryMemory(VectorWrapper):
         first = self.ends.begun(terminated, truncated)
         memory = np.where(first[:, None], self.fresh, kept)
         return {"observation": obs, "memory": memory}, reward, terminated, truncated, info
+
+    def without_memory(self, actions: np.ndarray) -> np.ndarray:
+        space = self.single_action_space
+        return actions[:, :-SIZE].reshape(-1, *space.shape).astype(space.dtype)
 
 
 def beside(final: Any, memory: np.ndarray) -> Any:
@@ -267,57 +319,47 @@ class Ends:
 
 # ---- Training ------------------------------------------------------------------------------------
 
-# A script sizes a run by the task's family only if it builds the environments itself. In these
-# families of envpool, its 1024 environments would take over 2 GB.
-FEWER_ENVS = {"dmc": 128, "metaworld": 64, "robotics": 64, "gfootball": 32}
-FEWER_ENVS |= dict.fromkeys(["locomotion", "mjlab", "myosuite", "playground"], 16)
-
 
 def train(
     args: DiscreteArgs | ContinuousArgs,
     make_envs: MakeEnvs | None = None,
     on_iteration: Callable[[dict[str, float]], object] | None = None,
 ) -> Info:
-    """The script's `train`, with a memory. `make_envs` must build NumPy environments."""
-    ppo: Any = ppo_continuous if isinstance(args, ContinuousArgs) else ppo_discrete
-    with opened(args) as args:
-        with memory_in(ppo):
-            asked, saved = ppo.recall(args)
-        if saved:
-            args.hide, args.remember = saved_options(ppo, asked, saved["args"])
-        if make_envs:
-            training = evaluating = make_envs
+    """The runner's `train`, with a memory. `make_envs` must build NumPy environments."""
+    runner = CONTINUOUS if isinstance(args, ContinuousArgs) else DISCRETE
+    asked, saved = runner.recall(args)
+    eval_envs = None
+    if saved:
+        runner.require_memory(saved)
+        check_options(runner, asked, saved["args"])
+        args = copy.copy(args)
+        args.hide = saved["args"]["hide"]
+        args.remember = saved["args"]["remember"]
+    if saved and began_in_format_4(saved):
+        if asked.init_from:
+            args.env_id = asked.env_id  # a new run that names its task needs no make_envs
         else:
-            training, evaluating = builders(ppo, args, asked)
-        with memory_in(ppo, asked.hide, asked.remember):
-            return ppo.train(args, carrying(training), on_iteration, carrying(evaluating))
+            video: Info = {"render_mode": "rgb_array"} if asked.capture_video else {}
+            eval_envs = make_envs or partial(runner.build_envs, asked, **video)
+            make_envs = make_envs or partial(runner.build_envs, asked, stagger=True)
+    return runner.train(args, make_envs, on_iteration, eval_envs)
 
 
-def carrying(make_envs: MakeEnvs) -> MakeEnvs:
-    return lambda num_envs, seed: CarryMemory(make_envs(num_envs, seed))
-
-
-def saved_options(ppo: Any, asked: Any, saved: Info) -> tuple[tuple[int, ...], bool]:
+def check_options(runner: RecurrentRunner, asked: Any, saved: Info) -> None:
     """A saved network keeps its --hide and --no-remember, so refuse others."""
     other_columns = asked.hide and set(asked.hide) != set(saved["hide"])
-    unnamed = asked.init_from and asked.remember
-    if other_columns or (asked.remember != saved["remember"] and not unnamed):
-        raise ppo.RunError("the saved run has another --hide or --no-remember: drop them")
-    return saved["hide"], saved["remember"]
+    is_unnamed = asked.init_from and asked.remember
+    if other_columns or (asked.remember != saved["remember"] and not is_unnamed):
+        raise runner.script.RunError("the saved run has another --hide or --no-remember: drop them")
 
 
-def builders(ppo: Any, args: Any, asked: Any) -> tuple[MakeEnvs, MakeEnvs]:
-    """The task's environments, for training and for evaluation. Completes `args` for that task."""
-    default = "Pendulum-v1" if ppo is ppo_continuous else "CartPole-v1"
-    args.env_id = asked.env_id = asked.env_id or default
-    if not (asked.num_envs or asked.resume or asked.evaluate or ":" in asked.env_id):
-        ppo.build_envs(asked, 1, 0).close()  # the script must be the one that imports envpool
-        from envpool.registration import registry
+def began_in_format_4(saved: Info) -> bool:
+    """Such a run says that it had its own environments, even where its `env_id` names the task.
 
-        family = registry.specs[asked.env_id][0].rpartition(".")[2]
-        args.num_envs = FEWER_ENVS.get(family)
-    film = {"render_mode": "rgb_array"} if asked.capture_video else {}
-    return partial(ppo.build_envs, asked, stagger=True), partial(ppo.build_envs, asked, **film)
+    It has no `own_eval_envs`. Once it is resumed that is True, as in no other run of this file.
+    """
+    names_its_task = saved["args"]["env_id"] != "custom"
+    return names_its_task and saved["own_envs"] and saved.get("own_eval_envs", True)
 
 
 # ---- Using a trained agent -----------------------------------------------------------------------
@@ -325,10 +367,8 @@ def builders(ppo: Any, args: Any, asked: Any) -> tuple[MakeEnvs, MakeEnvs]:
 
 def load_agent(run_dir: str | Path) -> "Agent":
     """The agent saved in a run's folder, or in a checkpoint, on the CPU."""
-    with opened(DiscreteArgs(evaluate=str(run_dir))) as args:
-        ppo = SCRIPTS[peek(args.evaluate).get("script", "ppo_discrete")]
-        with memory_in(ppo):
-            return Agent(ppo, ppo.load_agent(args.evaluate)).eval()
+    runner = runner_that_saved(run_dir) or DISCRETE
+    return Agent(runner, runner.load_agent(run_dir)).eval()
 
 
 class Agent(nn.Module):
@@ -339,17 +379,17 @@ class Agent(nn.Module):
 
     state_size = 1 + SIZE  # whether the episode has begun, then h
 
-    def __init__(self, ppo: Any, inner: Any) -> None:
+    def __init__(self, runner: RecurrentRunner, inner: Any) -> None:
         super().__init__()
-        self.inner = inner  # the script's agent, which takes what `CarryMemory` gives
-        self.error = ppo.RunError
+        self.inner = inner  # the runner's agent, which takes what `CarryMemory` gives
+        self.error = runner.script.RunError
         task = inner.task
         # A mask from `info` stands beside the whole observation, and so beside the memory too.
         self.mask_apart = any(keys == ["action_mask"] for keys, _ in task.fields)
         self.keys, _ = task.fields[task.seen[0]]  # of one part, whose shape tells a batch
         self.shape = tuple(task.shapes[task.seen[0]])
         actions = inner.networks.actor.actions
-        like = actions.low if ppo is ppo_continuous else actions
+        like = actions if runner.is_discrete else actions.low
         self.action_shape = tuple(like.shape)
         self.action_dtype = like.dtype
 
@@ -393,41 +433,7 @@ class Agent(nn.Module):
         return part
 
 
-# ---- Saved runs and the command line -------------------------------------------------------------
-
-
-@contextmanager
-def opened(given: Any) -> Iterator[Any]:
-    """A copy of the settings, in which a saved run is one with a memory, in today's layout."""
-    args = copy(given)
-    with TemporaryDirectory() as spare:
-        for flag in ["evaluate", "resume", "init_from"]:
-            source = getattr(args, flag)
-            saved = peek(source)
-            if saved and "networks.memory.remember" not in saved["agent"]:
-                if "networks.remember" not in saved["agent"]:
-                    ppo = SCRIPTS[saved["script"]]
-                    raise ppo.RunError(f"{source} has no memory: open it with {saved['script']}.py")
-                from recurrent_upgrade import redirect  # only format 3 needs that file
-
-                redirect(args, flag, checkpoint_in(source), Path(spare))
-        yield args
-
-
-def checkpoint_in(source: str | Path) -> Path:
-    path = Path(source).expanduser()
-    return path if path.is_file() else path / "checkpoint.pt"
-
-
-def peek(source: str | None) -> Info:
-    """A run's checkpoint, or {} if it has none that can be read. The script will then say why."""
-    if not source:
-        return {}
-    try:
-        saved = torch.load(checkpoint_in(source), map_location="cpu", weights_only=True)
-        return saved if saved["script"] in SCRIPTS and saved["agent"] else {}
-    except Exception:  # damaged bytes can raise almost anything
-        return {}
+# ---- The command line ----------------------------------------------------------------------------
 
 
 def parse(
@@ -435,35 +441,31 @@ def parse(
 ) -> Any:
     """The settings for the script that saved the named run, or else for the task's actions."""
     # The continuous script has every flag that the other has, so it can read which task is meant.
-    draft = ppo_continuous.parse([x for x in words if x not in ("-h", "--help")], continuous)
-    if saved := peek(draft.evaluate) or peek(draft.resume) or peek(draft.init_from):
-        is_continuous = saved["script"] == "ppo_continuous"
-    elif draft.env_id:
-        with closing(ppo_continuous.build_envs(draft, 1, 0)) as env:
+    draft = CONTINUOUS.parse([x for x in words if x not in ("-h", "--help")], continuous)
+    runner = None
+    for source in draft.evaluate, draft.resume, draft.init_from:
+        if source and not runner:
+            runner = runner_that_saved(source)
+    if not runner and draft.env_id:
+        with closing(CONTINUOUS.build_envs(draft, 1, 0)) as env:
             space = env.single_action_space
-        is_continuous = isinstance(space, Box) and space.dtype.kind == "f"
-    else:
-        is_continuous = False
-    if is_continuous:
-        return ppo_continuous.parse(words, continuous)
-    return ppo_discrete.parse(words, discrete)
+        if isinstance(space, Box) and space.dtype.kind == "f":
+            runner = CONTINUOUS
+    if runner is CONTINUOUS:
+        return CONTINUOUS.parse(words, continuous)
+    return DISCRETE.parse(words, discrete)
 
 
-@contextmanager
-def command_line() -> Iterator[None]:
-    """As in the scripts, bad input ends the program with one line, and Ctrl-C with none."""
-    ppo_discrete.tune_process()
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
+def runner_that_saved(source: str | Path) -> RecurrentRunner | None:
+    """The runner for a saved run's script, or None if it cannot be read. Opening it says why."""
     try:
-        yield
-    except (ppo_discrete.RunError, ppo_continuous.RunError) as error:
-        sys.exit(f"error: {error}")
-    except BrokenPipeError:
-        sys.exit("error: a pipe was closed: go on with --resume, since the run was saved")
-    except KeyboardInterrupt:
-        sys.exit(130)
+        path = ppo_discrete.checkpoint_in(source)
+        script = torch.load(path, map_location="cpu", weights_only=True)["script"]
+    except Exception:  # damaged bytes can raise almost anything
+        return None
+    return CONTINUOUS if script == "ppo_continuous" else DISCRETE
 
 
 if __name__ == "__main__":
-    with command_line():
+    with command_line(DISCRETE, CONTINUOUS):
         train(parse(sys.argv[1:]))

@@ -2,8 +2,8 @@
 
     python docs/examples/recurrent_stacking.py --env-id CartPole-v1 --hide 1 3 --stack 4
 
-Every flag of the task's script works too, and the script's `load_agent` opens the run. Its agent
-takes a stack, oldest first, as Gymnasium's FrameStackObservation gives one.
+The flags of ppo-discrete or ppo-continuous work too, and the runner's `load_agent` opens the run.
+Its agent takes a stack, oldest first, as Gymnasium's FrameStackObservation gives one.
 """
 
 import sys
@@ -15,25 +15,25 @@ import optree
 from gymnasium.spaces import Box
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
-from recurrent import Ends, command_line, parse
+from recurrent import Ends, parse
 
-import ppo_continuous
-import ppo_discrete
+from ppo_runner import continuous, discrete
+from ppo_runner.cli import command_line
 
 
 @dataclass(kw_only=True)
 class Options:
-    stack: ppo_discrete.Count = 4  # observations that the policy sees at once
+    stack: int = 4  # observations that the policy sees at once
     hide: tuple[int, ...] = ()  # columns of a flat observation to blank
 
 
 @dataclass(kw_only=True)
-class DiscreteArgs(Options, ppo_discrete.Args):
+class DiscreteArgs(Options, discrete.Args):
     """Train on stacked observations. These are the flags for a task with discrete actions."""
 
 
 @dataclass(kw_only=True)
-class ContinuousArgs(Options, ppo_continuous.Args):
+class ContinuousArgs(Options, continuous.Args):
     """Train on stacked observations. These are the flags for a task with continuous actions."""
 
 
@@ -45,9 +45,9 @@ class Stack(VectorWrapper):
         space = env.single_observation_space
         columns = space.shape[0] if isinstance(space, Box) and len(space.shape) == 1 else 0
         if not set(hide) <= set(range(columns)):
-            raise ppo_discrete.RunError(f"--hide counts from 0, and there are {columns} columns")
+            raise discrete.RunError(f"--hide counts from 0, and there are {columns} columns")
         if Ends(env).same_step:
-            raise ppo_discrete.RunError("this task resets in the same step: use recurrent.py")
+            raise discrete.RunError("this task resets in the same step: use recurrent.py")
         self.single_observation_space = batch_space(space, depth)
         self.depth = depth
         self.hide = list(hide)
@@ -77,21 +77,23 @@ class Stack(VectorWrapper):
 
 
 def train(args: DiscreteArgs | ContinuousArgs) -> dict[str, Any]:
-    ppo: Any = ppo_continuous if isinstance(args, ContinuousArgs) else ppo_discrete
+    ppo: Any = continuous if isinstance(args, ContinuousArgs) else discrete
     asked, _ = ppo.recall(args)
     if not asked.env_id:
         raise ppo.RunError("there is no default task: give --env-id")
-    film = {"render_mode": "rgb_array"} if asked.capture_video else {}
+    if asked.stack < 1:
+        raise ppo.RunError(f"--stack is {asked.stack}: it must be at least 1")
+    video = {"render_mode": "rgb_array"} if asked.capture_video else {}
 
     def make_envs(num_envs: int, seed: int) -> Stack:
         return Stack(ppo.build_envs(asked, num_envs, seed, stagger=True), asked.stack, asked.hide)
 
     def eval_envs(num_envs: int, seed: int) -> Stack:
-        return Stack(ppo.build_envs(asked, num_envs, seed, **film), asked.stack, asked.hide)
+        return Stack(ppo.build_envs(asked, num_envs, seed, **video), asked.stack, asked.hide)
 
     return ppo.train(args, make_envs, eval_envs=eval_envs)
 
 
 if __name__ == "__main__":
-    with command_line():
+    with command_line(discrete.runner, continuous.runner):
         train(parse(sys.argv[1:], DiscreteArgs, ContinuousArgs))

@@ -1,4 +1,4 @@
-"""Self-play on envpool's board games of two. docs/self_play.md explains it.
+"""Self-play on envpool's two-player board and card games. docs/self_play.md explains it.
 
 python docs/examples/self_play.py --env-id ConnectFour-v1 --run-dir runs/four
 python docs/examples/self_play.py --evaluate runs/four --opponent random
@@ -8,8 +8,6 @@ opponent moves next, V(s') and the later advantages are the opponent's, so they 
 The environment only has to say where that is, in info["opponent_is_next"].
 """
 
-import os
-import signal
 import sys
 from dataclasses import dataclass
 from functools import partial
@@ -17,11 +15,14 @@ from typing import Any
 
 import numpy as np
 import opponents
-from gymnasium.spaces import Dict, MultiBinary
+from gymnasium.spaces import Box, Dict, MultiBinary
 from gymnasium.vector import AutoresetMode, VectorEnv
+from torch import nn
 from tqdm import tqdm
 
-import ppo_discrete as ppo
+import ppo_runner.discrete as ppo
+from ppo_runner.cli import command_line
+from ppo_runner.distributed import is_leader
 
 Observations = dict[str, np.ndarray]
 Step = tuple[Observations, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
@@ -31,8 +32,8 @@ Step = tuple[Observations, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 class Args(ppo.Args):
     """Train by self-play. DEFAULTS, in this file, replaces some of the defaults named below."""
 
-    total_timesteps: ppo.Positive = 5e6  # moves of both sides together
-    eval_episodes: ppo.Natural = 200  # games against the opponent; 0 turns all evaluation off
+    total_timesteps: float = 5e6  # moves of both sides together
+    eval_episodes: int = 200  # games against the opponent; 0 turns all evaluation off
     # Whom evaluations play against. Default: the strongest that knows the game
     opponent: opponents.Opponent | None = None
 
@@ -119,7 +120,7 @@ class Match(SelfPlay):
         return self.obs, reward, terminated, truncated, info
 
 
-def play_match(agent: ppo.Agent, args: Args) -> dict[str, float]:
+def play_match(agent: nn.Module, args: Args) -> dict[str, float]:
     """The shares of wins, draws and losses, when the agent makes its most likely moves."""
     match = Match(args, args.eval_episodes, args.seed % 2**30)  # envpool's seeds have 31 bits
     obs, _ = match.reset()
@@ -141,7 +142,7 @@ def report(shares: dict[str, float], args: Args) -> None:
 
 def train(args: Args) -> None:
     """Train, or with --evaluate only score. Bad input raises RunError."""
-    asked = settle(args)
+    asked = resolve(args)
     make_envs = partial(SelfPlay, asked)
     eval_envs = partial(Match, asked)  # an agent's score against itself would say nothing
     if asked.evaluate:
@@ -149,18 +150,18 @@ def train(args: Args) -> None:
         if asked.eval_episodes:
             report(play_match(ppo.load_agent(asked.evaluate), asked), asked)
         return
-    scores = asked.eval_episodes and os.getenv("RANK", "0") == "0"  # one process, under torchrun
     with ppo.training(args, make_envs, eval_envs) as run:
+        plays_matches = asked.eval_episodes > 0 and is_leader()  # one process, under torchrun
         for numbers in run:
-            last = numbers["global_step"] >= run.args.total_timesteps
-            if scores and (last or "eval/episodic_return" in numbers):
+            is_last = numbers["global_step"] >= run.args.total_timesteps
+            if plays_matches and (is_last or "eval/episodic_return" in numbers):
                 shares = play_match(run.agent, asked)
                 report(shares, asked)
                 for name, share in shares.items():
                     run.log(f"eval/{name}", share)
 
 
-def settle(args: Args) -> Args:
+def resolve(args: Args) -> Args:
     """Fill in the defaults, and check the game. Returns `args` on top of any saved run's."""
     asked, _ = ppo.recall(args)
     if not (asked.resume or asked.evaluate):
@@ -181,21 +182,24 @@ def check_game(args: Args) -> None:
     game = ppo.build_envs(args, 1, 0)
     views, info = game.reset()
     game.close()
-    if "current_player" not in info or len(views) == 1:
-        raise ppo.RunError(f"{args.env_id} is no board game of two: use ppo_discrete.py")
-    if len(views) > 2:
-        raise ppo.RunError(f"{args.env_id} has {len(views)} players: choose a game of two")
+    takes_turns = "current_player" in info
+    envpool_config = getattr(game, "config", {})
+    players = len(views) if takes_turns else envpool_config.get("max_num_players", 1)
+    if takes_turns and players == 2:
+        return
+    rule = "the only multi-player tasks supported are two-player board and card games"
+    if players == 1:
+        space = game.single_action_space
+        is_continuous = isinstance(space, Box) and space.dtype.kind == "f"
+        command = "ppo-continuous" if is_continuous else "ppo-discrete"
+        raise ppo.RunError(f"{args.env_id} has one player: use {command} ({rule})")
+    cause = f"has {players} players" if takes_turns else "is no board or card game"
+    raise ppo.RunError(f"{args.env_id} {cause}, and {rule}: choose one from docs/self_play.md")
 
 
 def main() -> None:
-    ppo.tune_process()
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
-    try:
+    with command_line(ppo.runner):
         train(ppo.parse(sys.argv[1:], Args))
-    except ppo.RunError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:  # the run is saved by now
-        sys.exit(130)
 
 
 if __name__ == "__main__":

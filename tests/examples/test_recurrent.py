@@ -17,6 +17,8 @@ from helpers import ROOT, assert_same, checkpoint, curve, python, wait_for
 
 import ppo_continuous
 import ppo_discrete
+import ppo_runner.continuous
+import ppo_runner.discrete
 
 EXAMPLES = ROOT / "docs" / "examples"
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -52,9 +54,9 @@ def play(monkeypatch):
             kept.append(copy.deepcopy(rollout))
 
         monkeypatch.setattr(ppo, "estimate_advantages", keep)
-        monkeypatch.setattr(ppo, "layer", lambda x, gain=1, layer=ppo.layer: layer(x, 1))
-        monkeypatch.setattr(ppo, "update_obs_normaliser", lambda *_: None)
-        monkeypatch.setattr(ppo, "update_value_normaliser", lambda *_: None)
+        monkeypatch.setattr(ppo, "initialised", lambda x, gain=1, old=ppo.initialised: old(x, 1))
+        monkeypatch.setattr(ppo.ActorCritic, "update_obs_norm", lambda *_: None)
+        monkeypatch.setattr(ppo.Critic, "rescale", lambda *_: None)
 
     def run(flags):
         train(f"--learning-rate 0 {flags}")
@@ -89,6 +91,7 @@ def test_the_scan_is_the_recurrence(length):
         "--env-kwargs max_episode_steps 20 --num-minibatches 3",  # which needs padding
         "--env-id Pendulum-v1 --env-kwargs max_episode_steps 20 --num-minibatches 20",
         "--env-id MiniGrid-MemoryS7-v0",
+        "--env-id gymnasium:CartPole-v1 --num-steps 5",
         f"{CUE} --env-kwargs image true mask info secret true",
         f"{CUE} --env-kwargs image true mask obs {SAME_STEP}",
     ],
@@ -111,7 +114,7 @@ def test_acting_and_learning_each_trace_into_one_graph(play, monkeypatch):
 
 def test_an_epoch_has_each_row_once_and_in_order_of_time(play):
     rollout = play("")[0]
-    minibatches = recurrent.recurrent_networks(ppo_discrete, (), True).minibatches(rollout, 3)
+    minibatches = load_agent("run").inner.networks.shuffled_minibatches(rollout, 3)
     rows = torch.cat([x.view(8, -1) for x in minibatches], 1)
     real = rows[:, rows[0] < 16]
     assert torch.equal(real.sort(1).values, torch.arange(128).view(8, 16))
@@ -155,11 +158,40 @@ def test_hidden_columns_change_nothing(blind):
     assert_same(agent(obs + torch.eye(3)[2], state), agent(obs, state))
 
 
-@pytest.mark.parametrize(("task", "envs"), [("CartPole-v1", None), ("CheetahRun-v1", 128)])
+@pytest.mark.parametrize(("task", "envs"), [("CartPole-v1", 1024), ("CheetahRun-v1", 128)])
 def test_heavy_tasks_get_fewer_environments(task, envs):
-    args = recurrent.ContinuousArgs(env_id=task)
-    recurrent.builders(ppo_continuous, args, copy.copy(args))
-    assert (args.num_envs, args.num_steps) == (envs, 16)
+    sizes = "--total-timesteps 1 --update-epochs 1 --hidden-sizes 8 --eval-episodes 0"
+    args = command(f"{QUICK} {sizes} --env-id {task}")["args"]
+    assert (args["num_envs"], args["num_steps"]) == (envs, 16)
+
+
+class Pair(gym.Env):
+    """Each action has two parts."""
+
+    observation_space = gym.spaces.Box(-1, 1, (2,))
+    action_space = gym.spaces.MultiDiscrete([2, 3], start=[1, -1])
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return self.observation_space.sample(), float(action.sum()), False, False, {}
+
+
+def test_own_environments_with_actions_of_several_parts_train_and_are_asked_for_again(play):
+    def make_envs(num_envs, seed):
+        return gym.vector.SyncVectorEnv([Pair] * num_envs)
+
+    flags = f"{SMALL} --env-id CartPole-v1 --learning-rate 0 --eval-episodes 0 --run-dir run"
+    recurrent.train(recurrent.parse(flags.split()), make_envs)
+    assert max(curve("run", "losses/approx_kl")) < 1e-7
+    action, _ = load_agent("run")(np.zeros(2, np.float32), None)
+    assert Pair.action_space.contains(action.numpy())
+    more = recurrent.DiscreteArgs(resume="run", total_timesteps=512)
+    with pytest.raises(ERRORS, match="call train with make_envs"):
+        recurrent.train(more)
+    assert recurrent.train(more, make_envs)["global_step"] == 512
 
 
 # ---- Using an agent ------------------------------------------------------------------------------
@@ -246,11 +278,29 @@ def test_no_way_of_loading_forgets_in_silence(blind):
         agent(obs, torch.zeros(3, 1 + SIZE))
     with pytest.raises(ERRORS, match="an observation has shape"):
         agent(torch.zeros(4), None)
-    with recurrent.memory_in(ppo_continuous), pytest.raises(ERRORS, match="lacks a part"):
-        ppo_continuous.load_agent(folder)(obs)
-    for run in [folder, FIXTURES / "recurrent_continuous_format_3"]:
-        with pytest.raises(ERRORS, match="saved network differs"):
-            ppo_continuous.load_agent(run)
+    with pytest.raises(ERRORS, match="lacks a part"):
+        agent.inner(obs.numpy())
+    with pytest.raises(ERRORS, match="saved network differs"):
+        ppo_continuous.load_agent(folder)
+    with pytest.raises(ERRORS, match="saved network differs"):
+        ppo_runner.continuous.load_agent(folder)
+
+
+@pytest.mark.parametrize("kind", ["discrete", "continuous"])
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_plain_load_agent_refuses_an_old_run_with_a_memory(kind, version):
+    folder = FIXTURES / f"recurrent_{kind}_format_{version}"
+    ppo = getattr(ppo_runner, kind)
+    with pytest.raises(ERRORS, match="saved network differs"):
+        ppo.load_agent(folder)
+    with pytest.raises(ERRORS, match="saved network differs|needs the runner"):
+        ppo.runner.script.load_agent(folder)
+
+
+@pytest.mark.parametrize("name", ["ppo_discrete_format_1", "ppo_continuous_format_4"])
+def test_the_examples_load_agent_refuses_a_run_without_a_memory(name):
+    with pytest.raises(ERRORS, match="has no memory"):
+        load_agent(FIXTURES / name)
 
 
 # ---- Saved runs ----------------------------------------------------------------------------------
@@ -304,12 +354,49 @@ def test_format_3_resumes_with_its_settings_and_its_optimiser(kind, to):
         assert new["args"][name] == old["args"][name]
     more = new["args"]["update_epochs"] * new["args"]["num_minibatches"]
     assert new["optimizer"]["averages.shared.steps"] == old["optimizer"]["steps"] + more
-    original = "old/format_3.pt" if to == "old" else "old/checkpoint.pt"
-    assert_same(torch.load(original)["agent"], old["agent"])
+    if to == "new":
+        assert_same(checkpoint("old")["agent"], old["agent"])
     load_agent(f"{to}/best")
 
 
-def test_a_video_is_filmed():
+@pytest.mark.parametrize("kind", ["discrete", "continuous"])
+def test_format_4_acts_and_scores_as_it_did(kind):
+    folder = FIXTURES / f"recurrent_{kind}_format_4"
+    expected = json.loads((folder / "expected.json").read_text())
+    args = checkpoint(folder)["args"]
+    agent = load_agent(folder)
+    env = gym.make(args["env_id"], **args["env_kwargs"])
+    obs, info = env.reset(seed=0)
+    state = None
+    for right_action, right_sum in expected["action_and_sum_of_state"]:
+        action, state = agent({"observation": obs, **info} if info else obs, state)
+        assert action.tolist() == pytest.approx(right_action, abs=1e-5)
+        assert state.sum().item() == pytest.approx(right_sum, abs=1e-4)
+        obs, *_, info = env.step(action.numpy())
+    score = command(f"--evaluate {folder}")["eval_return_mean"]
+    assert score == pytest.approx(expected["score"], rel=1e-4)
+    assert sorted(x.name for x in folder.iterdir()) == ["checkpoint.pt", "expected.json"]
+
+
+@pytest.mark.parametrize("kind", ["discrete", "continuous"])
+def test_format_4_resumes_again_and_again_and_starts_a_new_run(kind):
+    shutil.copytree(FIXTURES / f"recurrent_{kind}_format_4", "old")
+    old = checkpoint("old")
+    command(f"--init-from old {SMALL} --eval-episodes 0 --run-dir next")
+    assert checkpoint("next")["args"]["hide"] == old["args"]["hide"]
+    for iterations in [1, 2]:
+        steps = old["global_step"] + iterations * 32
+        summary = command(f"--resume old --total-timesteps {steps}")
+        new = checkpoint("old")
+        assert new["global_step"] == steps and new["agent"].keys() <= old["agent"].keys()
+        assert new["args"] == old["args"] | {"total_timesteps": steps, "run_dir": "old"}
+        more = iterations * new["args"]["update_epochs"] * new["args"]["num_minibatches"]
+        name = "averages.shared.steps"
+        assert new["optimizer"][name] == old["optimizer"][name] + more
+    assert command("--evaluate old")["eval_return_mean"] == summary["eval_return_mean"]
+
+
+def test_a_video_is_recorded():
     train(f"{CUE} --capture-video --total-timesteps 1")
     assert Path("run/video.gif").exists()
 
@@ -319,11 +406,13 @@ def test_a_video_is_filmed():
     [
         ("--hide 4", "there are 4 columns"),
         ("--hide -1", "counts from 0"),
+        ("--num-steps 0", "--num-steps is 0"),
         ("--env-id CartPol-v1", "did you mean"),
-        ("--env-id TicTacToe-v1", "several players"),
+        ("--env-id TicTacToe-v1", "only multi-player tasks supported.*self_play.py"),
         ("--resume nowhere", "there is no"),
         ("--resume damaged.pt", "is damaged"),
         (f"--resume {FIXTURES / 'ppo_continuous_format_3'}", "has no memory"),
+        (f"--init-from {FIXTURES / 'ppo_discrete_format_4'}", "has no memory"),
     ],
 )
 def test_bad_input_is_refused_and_nothing_leaks(flags, message):
@@ -342,6 +431,11 @@ def test_tensor_observations_are_refused():
 
     with pytest.raises(ERRORS, match="give NumPy arrays"):
         recurrent.train(recurrent.DiscreteArgs(), make_envs)
+
+
+def test_environments_that_are_already_built_are_refused():
+    with pytest.raises(ERRORS, match="give a function"):
+        recurrent.train(recurrent.DiscreteArgs(), gym.make_vec("CartPole-v1", 2))
 
 
 def test_the_command_saves_at_ctrl_c_and_refuses_in_one_line(spawn, monkeypatch):
@@ -375,4 +469,11 @@ def test_a_stack_learns_a_cue_within_its_reach_and_the_script_opens_it():
     flags = f"{SMALL} {CUE} --stack 3 --total-timesteps 2560 --eval-episodes 32 --run-dir run"
     kinds = recurrent_stacking.DiscreteArgs, recurrent_stacking.ContinuousArgs
     assert recurrent_stacking.train(recurrent.parse(flags.split(), *kinds))["eval_return_mean"] == 1
-    assert ppo_discrete.load_agent("run")({"vector": np.float32([[1, 0], [0, 1], [0, 2]])}) == 1
+    for ppo in (ppo_discrete, ppo_runner.discrete):
+        assert ppo.load_agent("run")({"vector": np.float32([[1, 0], [0, 1], [0, 2]])}) == 1
+
+
+def test_an_empty_stack_is_refused_in_one_line():
+    words = ["--env-id", "Pendulum-v1", "--stack", "0"]
+    done = python(EXAMPLES / "recurrent_stacking.py", *words, check=False)
+    assert done.returncode == 1 and done.stderr == "error: --stack is 0: it must be at least 1\n"

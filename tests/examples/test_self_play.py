@@ -6,6 +6,7 @@ import json
 import re
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,13 @@ import pytest
 import torch
 from envpool.registration import registry
 from gymnasium.spaces import Box, Discrete
+from helpers import ROOT
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import ppo_discrete as ppo
+import ppo_discrete
+import ppo_runner.discrete as ppo
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
+DOCS = ROOT / "docs"
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(DOCS / "examples")
     opponents = importlib.import_module("opponents")
@@ -33,7 +36,9 @@ GAMES = sorted(PGX - {"Play2048-v1", "SparrowMahjong-v1"})
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs a file's `main` with these words and this input, and returns what it printed."""
-    monkeypatch.setattr(ppo, "tune_process", lambda: None)  # it would outlast the test
+    # `main` makes these settings for the whole process, and they would outlast the test.
+    monkeypatch.setattr(ppo_discrete, "tune_process", lambda: None)
+    monkeypatch.setattr(threading, "excepthook", threading.excepthook)
 
     def run(words, module=self_play, typed=""):
         monkeypatch.setattr(sys, "argv", ["example", *words.split()])
@@ -96,8 +101,8 @@ def test_the_advantages_of_a_game_with_a_double_move_are_those_worked_out_by_han
         kept.append(rollout.advantage[:5, 0].tolist())
 
     kept = []
-    estimate = ppo.estimate_advantages
-    monkeypatch.setattr(ppo, "estimate_advantages", estimate_and_keep)
+    estimate = ppo_discrete.estimate_advantages
+    monkeypatch.setattr(ppo_discrete, "estimate_advantages", estimate_and_keep)
     monkeypatch.setattr(ppo, "build_envs", lambda *_, **options: Scripted())
     flags = "--num-envs 1 --total-timesteps 8 --gamma 0.9 --gae-lambda 0.5 --no-norm-adv"
     self_play.train(ppo.parse(f"{TINY} {flags} --eval-episodes 0".split(), self_play.Args))
@@ -122,7 +127,7 @@ def test_the_share_of_moves_after_which_the_same_player_goes_on(game, low, high)
 
 
 def test_the_players_rows_stay_in_order_on_many_cores(monkeypatch):
-    monkeypatch.setattr(self_play.ppo, "cores", lambda: 8)
+    monkeypatch.setattr(ppo_discrete, "cores", lambda: 8)
     envs = self_play.SelfPlay(self_play.Args(env_id="TicTacToe-v1"), 200, seed=0)
     rng = np.random.default_rng(0)
     obs, _ = envs.reset()
@@ -212,9 +217,12 @@ def test_ctrl_c_saves_a_run_that_then_resumes(command, monkeypatch):
     "words, message",
     [
         ("--env-id SparrowMahjong-v1", "has 3 players"),
-        ("--env-id Play2048-v1", "no board game of two"),
-        ("--env-id CartPole-v1", "no board game of two"),
-        ("--env-id gymnasium:CartPole-v1", "no board game of two"),
+        ("--env-id Play2048-v1", "has one player: use ppo-discrete"),
+        ("--env-id CartPole-v1", "has one player: use ppo-discrete"),
+        ("--env-id gymnasium:CartPole-v1", "has one player: use ppo-discrete"),
+        ("--env-id Pendulum-v1", "has one player: use ppo-continuous"),
+        ("--total-timesteps 0", "--total-timesteps is 0"),
+        ("--eval-episodes -1", "--eval-episodes is -1"),
         ("--env-id ConnectFour", "did you mean ConnectFour-v1"),
         ("--env-id Hex-v1 --opponent lookahead", "cannot play Hex-v1: choose random"),
         ("--env-kwargs colour red", "check --env-id and --env-kwargs"),
@@ -227,7 +235,16 @@ def test_bad_input_is_refused_in_one_line(command, words, message):
     assert not list(Path().iterdir())
 
 
-def test_the_script_points_to_the_example():
+@pytest.mark.parametrize("task", ["SparrowMahjong-v1", "IntersectionMultiAgent-v0"])
+def test_another_task_of_several_players_is_not_sent_back_to_the_runner(command, task):
+    with pytest.raises(SystemExit) as stop:
+        command(f"{TINY} --env-id {task}")
+    message = stop.value.code
+    assert "the only multi-player tasks supported are two-player board and card games" in message
+    assert "ppo-" not in message and "ppo_" not in message and "\n" not in message
+
+
+def test_the_runner_points_to_the_example():
     with pytest.raises(ppo.RunError, match="docs/examples/self_play.py"):
         ppo.train(ppo.parse(f"{TINY} --env-id TicTacToe-v1".split()))
 
