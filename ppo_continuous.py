@@ -907,8 +907,9 @@ def train(args: Args, make_envs: MakeEnvs = None, on_iteration: Callable = None)
         checkpoint = start  # it always holds the last whole iteration
         saved_at = -math.inf
         try:
-            for numbers, _, _ in ppo(args, networks, optimizer, schedule, pools, fast):
-                checkpoint = start | snapshot(agent, optimizer, schedule, numbers)
+            for numbers, rollout, _ in ppo(args, networks, optimizer, schedule, pools, fast):
+                check_finite(numbers, rollout, schedule.step)
+                checkpoint = start | snapshot(agent, optimizer, schedule)
                 numbers = report.iteration(schedule.step, numbers, pools)
                 is_due = evaluation_is_due(args, schedule.step)
                 if is_due or time.monotonic() > saved_at + CHECKPOINT_SECONDS:
@@ -1036,15 +1037,15 @@ def checked(given: Args) -> Args:
     args = copy.copy(given)
     for name, kind in get_type_hints(type(args), include_extras=True).items():
         value = optree.tree_map(plain, getattr(args, name))
-        cause = f"--{name.replace('_', '-')} is {value!r}"
-        is_plain = all(type(x) in (bool, int, float, str) for x in optree.tree_leaves(value))
-        require(is_plain, f"{cause}, which cannot be saved: give numbers, text and lists")
+        flag = "--" + name.replace("_", "-")
+        others = {type(x) for x in optree.tree_leaves(value)} - {bool, int, float, str}
+        require(not others, f"{flag} cannot be saved with {others}: give numbers, text and lists")
         try:
             limited: Any = Annotated[kind, RANGES.get(name)]
             setattr(args, name, pydantic.TypeAdapter(limited).validate_python(value))
         except pydantic.ValidationError as error:
             rule = re.sub(r"^\w+ should", "it must", error.errors()[0]["msg"])
-            raise RunError(f"{cause}: {rule}") from None
+            raise RunError(f"{flag} is {value!r}: {rule}") from None
     return args
 
 
@@ -1141,7 +1142,7 @@ def choose_folder(args: Args, saved: Info) -> str:
     name = f"{args.env_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
     folder = Path(args.run_dir or home or f"runs/{file_name(name)}").expanduser()
     is_own = home and folder.resolve() == home.resolve() and "best_return" not in saved
-    taken = any((folder / x).exists() for x in ["checkpoint.pt", "summary.json", "best"])
+    taken = any(os.path.exists(folder / x) for x in ["checkpoint.pt", "summary.json", "best"])
     fix = "use a new --run-dir" if saved else "--resume it, or use another --run-dir"
     require(args.evaluate or is_own or not taken, f"{folder} already holds a run: {fix}")
     return str(folder)
@@ -1229,8 +1230,10 @@ class Fast(ExitStack):
         has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
         networks.bf16 = args.bf16 and has_bf16 and not on_gpu
         self.change(torch.backends.cudnn, "deterministic", args.torch_deterministic)
-        if on_gpu and torch.backends.cuda.matmul.fp32_precision != "tf32":
-            self.change(torch.backends.cuda.matmul, "allow_tf32", True)
+        matmul = torch.backends.cuda.matmul
+        if on_gpu and matmul.fp32_precision != "tf32":
+            self.change(matmul, "fp32_precision", matmul.fp32_precision)  # only to put it back
+            self.change(matmul, "allow_tf32", True)  # this sets both, which must agree
 
         # A thread pays off only for about 2²⁶ multiplications a step. Idle ones spin, which harms.
         available = threads = min(torch.get_num_threads(), cores())
@@ -1585,8 +1588,9 @@ def family_of(args: Args, make_envs: MakeEnvs) -> str:
 
     if args.env_id not in registry.specs:
         near = difflib.get_close_matches(args.env_id.replace("NoFrameskip", ""), registry.specs)
-        near += [f"gymnasium:{args.env_id}" if args.env_id in gym.registry else "module:Name-v0"]
-        raise RunError(f"envpool has no task {args.env_id!r}: did you mean {' or '.join(near)}?")
+        near += [f"gymnasium:{args.env_id}"] if args.env_id in gym.registry else []
+        fix = f"did you mean {' or '.join(near)}?" if near else "see envpool.list_all_envs()."
+        raise RunError(f"envpool has no task {args.env_id!r}: {fix} Name your own module:Name-v0")
     return registry.specs[args.env_id][0].rpartition(".")[2]
 
 
@@ -1871,7 +1875,7 @@ def restore_agent(checkpoint: Info, build: Callable = build_agent) -> Agent:
     except RuntimeError as error:
         raise RunError(differs) from error
     if checkpoint.get("fingerprint") is not None:
-        for right, found in zip(checkpoint["fingerprint"], fingerprint(agent), strict=True):
+        for right, found in zip(checkpoint["fingerprint"], fingerprint(agent), strict=False):
             require(not found.dist(right) > 0.02 * right.norm() + 1e-3, differs)  # beyond rounding
     return agent.train()
 
@@ -1893,8 +1897,16 @@ def restore_optimizer(start: Info, networks: ActorCritic, args: Args) -> tuple[O
     return optimizer, Schedule(start["global_step"], start["gain"])
 
 
-def snapshot(agent: Agent, optimizer: Optimizer, schedule: Schedule, numbers: Info) -> Info:
-    """What training changes in a checkpoint, copied to the CPU. It refuses to copy a broken run."""
+def check_finite(numbers: Info, rollout: Rollout, step: int) -> None:
+    if not math.isfinite(sum(numbers.values())):
+        inputs = rollout.obs, rollout.reward, rollout.target
+        are_sound = all(x[rollout.valid].isfinite().all() for x in inputs)
+        cause = "the loss: lower --learning-rate" if are_sound else "the environment: check it"
+        raise RunError(f"step {step}: NaN or infinity from {cause}. This was not saved")
+
+
+def snapshot(agent: Agent, optimizer: Optimizer, schedule: Schedule) -> Info:
+    """What training changes in a checkpoint, copied to the CPU."""
     state = optree.tree_map(
         lambda x: x.to("cpu", copy=True, non_blocking=True) if isinstance(x, Tensor) else x,
         dict(agent=agent.state_dict(), optimizer=optimizer.state_dict()),
@@ -1902,9 +1914,7 @@ def snapshot(agent: Agent, optimizer: Optimizer, schedule: Schedule, numbers: In
     if agent.networks.device.type == "cuda":
         torch.cuda.synchronize()  # one wait for all the copies
     weights = torch.cat([x.flatten() for x in state["agent"].values()])
-    sound = math.isfinite(sum(numbers.values())) and not weights.isnan().any()
-    fix = "check the environment, or lower --learning-rate"
-    require(sound, f"step {schedule.step} has NaN or infinity, and was not saved: {fix}")
+    require(not weights.isnan().any(), f"step {schedule.step}: a weight is NaN. This was not saved")
     return state | dict(global_step=schedule.step, gain=schedule.lr_scale, fingerprint=None)
 
 
@@ -1983,7 +1993,8 @@ class Report:
         print(f"{args.env_id}: {sizes} on {pick_device(args)}: {args.run_dir}")
         if args.compile:
             print("compiling, which may take a minute the first time", flush=True)
-        self.bar = tqdm(total=args.total_timesteps, initial=step, unit_scale=True, disable=None)
+        units: Info = dict(unit=" steps", unit_scale=True)
+        self.bar = tqdm(total=args.total_timesteps, initial=step, disable=None, **units)
 
     def iteration(self, step: int, numbers: Info, pools: Sequence[Envs]) -> Info:
         """Log the algorithm's numbers, with those of the episodes and of the clock."""

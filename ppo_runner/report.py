@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,15 +26,17 @@ class Report(ScriptClass):
         self.shown_at = -math.inf
 
     def episode_means(self, _: list[Info]) -> Info:
-        means = {}
-        for name in {name for pool in self.episodes for name in pool}:
-            # A pool that has not yet seen a success has had none.
-            unseen = [0 * pool["length"] if name == "success" else [] for pool in self.episodes]
-            values = [pool.get(name, x) for pool, x in zip(self.episodes, unseen, strict=True)]
-            means |= super().episode_means([{name: np.concatenate(values)}])
+        episodes: Info = defaultdict(list)
+        for pool in self.episodes:
+            # A pool that has not yet seen an entry for success has had none.
+            for name, values in ({"success": 0 * pool["length"]} | pool).items():
+                episodes[name].append(values)
+        if not any("success" in pool for pool in self.episodes):
+            del episodes["success"]
+        means = super().episode_means([{name: np.concatenate(x) for name, x in episodes.items()}])
         renamed = {"charts/episodic_success": "charts/success_rate"}
         renamed |= {f"charts/episodic_info/{key}": f"info/{key}" for key in self.args.log_info}
-        return {renamed.get(tag, tag): x for tag, x in sorted(means.items())}
+        return {renamed.get(tag, tag): x for tag, x in means.items()}
 
     def ratios(self, ratios: Tensor) -> None:
         """Add the histogram of these importance ratios."""

@@ -139,7 +139,7 @@ class Run:
     def save(self, name: str) -> Path:
         """Write the run as it is now to NAME.pt in its folder, and return that path."""
         path = self.folder.path / self.script.file_name(f"{str(name).removesuffix('.pt')}.pt")
-        self.folder.write(self.folder.latest | self.snapshot({}), path)
+        self.folder.write(self.folder.latest | self.snapshot(), path)
         return path
 
     def require_open(self) -> None:
@@ -160,12 +160,13 @@ class Run:
         self.is_whole = False
         with explaining_failed_allocations(script):
             numbers, rollout, log = next(self.loop)
+        script.check_finite(numbers, rollout, self.schedule.step)
         # For the histogram, in which a 0 marks a row that is not valid. `snapshot` waits for it.
         ratios = torch.where(
             rollout.valid, (-log.get("old_approx_kl", rollout.reward * 0)).exp(), 0
         )
         ratios = ratios.to("cpu", non_blocking=True)
-        self.folder.keep(self.snapshot(numbers))
+        self.folder.keep(self.snapshot())
         self.is_whole = self.has_changed = True
 
         everyones = gather([(pool.last_episodes(), pool.bootstrapped) for pool in self.pools])
@@ -189,8 +190,8 @@ class Run:
                 numbers |= report.evaluation(folder.evaluate(short=True, keep_best=True))
         return numbers
 
-    def snapshot(self, numbers: Info) -> Info:
-        return self.script.snapshot(self.agent, self.optimizer, self.schedule, numbers)
+    def snapshot(self) -> Info:
+        return self.script.snapshot(self.agent, self.optimizer, self.schedule)
 
     # ---- The end ---------------------------------------------------------------------------------
 
@@ -211,7 +212,7 @@ class Run:
         self.agree_to_stop(True)
         if not self.is_whole:
             return
-        now = self.snapshot({})
+        now = self.snapshot()
         before = self.folder.latest["agent"]
         if not all(x.equal(before[name]) for name, x in now["agent"].items()):
             self.folder.keep(now)

@@ -105,7 +105,7 @@ def starting_from(script: Any, saved: Info, args: Any) -> Any:
 def as_given(saved: Info, kind: type) -> Info:
     """A saved run's settings before its defaults were filled in."""
     optional = {field.name for field in dataclasses.fields(kind) if field.default is None}
-    derived = optional & set(saved["derived"]) - {"hidden_sizes"}
+    derived = (optional & set(saved["derived"])) - {"hidden_sizes"}
     return saved["args"] | dict.fromkeys(derived)
 
 
@@ -115,9 +115,10 @@ def derive_again(script: Any, asked: Any, task: Any, family: str, saved: Info) -
     given_then = as_given(saved, type(asked))
     del given_then["total_timesteps"]  # a longer run keeps its sizes
     then = script.with_defaults(dataclasses.replace(asked, **given_then), task, family)
-    for name in saved["args"].keys() & saved["derived"] - {"run_dir"}:
+    for name in saved["args"].keys() & saved["derived"]:
         if getattr(asked, name) is None and getattr(args, name) == getattr(then, name):
             setattr(args, name, saved["args"][name])
+    args.run_dir = asked.run_dir  # the folder may have moved
     return args
 
 
