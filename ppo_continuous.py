@@ -1539,8 +1539,12 @@ class Envs:
 
 def check_env(env: Any, count: int) -> Info:
     """Refuse what is not a sound vector environment. Returns envpool's settings, if it has any."""
-    sound = isinstance(env, gym.vector.VectorEnv) and getattr(env, "num_envs", None) == count
-    require(sound, f"make_envs must give a VectorEnv of {count}, as gym.make_vec(ID, {count}) does")
+    is_vector = isinstance(env, gym.vector.VectorEnv) and hasattr(env, "num_envs")
+    require(is_vector, "make_envs must return a gymnasium.vector.VectorEnv, as gym.make_vec does")
+    config = env.unwrapped.config if hasattr(env.unwrapped, "is_async") else {}
+    is_synchronous = config.get("batch_size") == config.get("num_envs")
+    require(is_synchronous, "this envpool is asynchronous: drop batch_size where you make it")
+    require(env.num_envs == count, f"make_envs gave {env.num_envs} environments: build {count}")
     fix = 'add metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}, or SAME_STEP'
     require(reset_mode(env) in ("NextStep", "SameStep"), f"it is not known how it resets: {fix}")
     for name, kind in ("obs_rms", "NormalizeObservation"), ("return_rms", "NormalizeReward"):
@@ -1549,9 +1553,6 @@ def check_env(env: Any, count: int) -> Info:
             layer = layer.env
         found = hasattr(layer, name) or any(ask_each(env, "has_wrapper_attr", name))
         require(not found, f"{kind} would falsify the scores: drop it, as the agent normalises")
-    config = env.unwrapped.config if hasattr(env.unwrapped, "is_async") else {}
-    synchronous = config.get("batch_size") == config.get("num_envs")
-    require(synchronous, "this envpool is asynchronous: drop batch_size where you make it")
     return config
 
 

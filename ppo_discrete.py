@@ -939,7 +939,7 @@ def require(condition: object, message: str) -> None:
 
 def leave_to_runner(condition: object, cause: str) -> None:
     """Refuse what this script cannot do rightly, but the package ppo_runner can."""
-    require(not condition, f"{cause}, which needs the runner: use {SCRIPT.replace('_', '-')}")
+    require(not condition, f"{cause}, which needs the runner: use {RUNNER}")
 
 
 @contextmanager
@@ -994,6 +994,7 @@ def describe_actions(space: Any) -> Info:
 
 # >>>
 
+RUNNER = SCRIPT.replace("_", "-")  # the runner's command
 COUNTS = "num_envs", "num_steps", "num_minibatches", "update_epochs"
 POSITIVE = "total_timesteps", "eval_every", "max_grad_norm", "target_kl"
 WEIGHTS_AND_RATES = "clip_coef", "ent_coef", "vf_coef", "fence_coef", "learning_rate", "adaptive_kl"
@@ -1058,7 +1059,8 @@ def on_top_of(saved: Info, args: Any) -> Args:
     """The saved settings, but for those that `args` names, or that differ from their default."""
     values = dataclasses.asdict(args)
     unknown = ", ".join(saved.keys() - values.keys())
-    require(not unknown, f"the checkpoint also has {unknown}: open it with the code that saved it")
+    fix = f"use the code that saved it, alone or with {RUNNER}"
+    require(not unknown, f"the checkpoint also has {unknown}: {fix}")
     fields = dataclasses.fields(args)
     defaults = {
         x.name: x.default_factory() if callable(x.default_factory) else x.default for x in fields
@@ -1440,7 +1442,7 @@ class Envs:
             self.env = make_envs(count, seed)
         self.config = check_env(self.env, count)  # envpool's, or {} for any other environment
         obs, info = self.reset(seed)
-        self.task = self.describe(info, task)
+        self.task = self.describe(obs, info, task)
         self.resetting = np.zeros(count, bool)  # who spends the next step on a reset
         self.obs = self.read(obs, info)
         self.ended = np.zeros(count, bool)  # whose episode the last step ended
@@ -1455,11 +1457,13 @@ class Envs:
             self.env.reset() if self.config else self.env.reset(seed=seed)
         )  # envpool has its seed
 
-    def describe(self, info: Info, saved: Task | None) -> Task:
+    def describe(self, obs: Any, info: Info, saved: Task | None) -> Task:
         """Read the spaces, and refuse whatever this script would get wrong."""
         env = self.env
         leave_to_runner(self.config.get("max_num_players", 1) > 1, "the task has several players")
         leave_to_runner(reset_mode(env) == "SameStep", "an episode's last step also resets it")
+        has_tensors = any(isinstance(x, Tensor) for x in optree.tree_leaves(obs))
+        leave_to_runner(has_tensors, "the environment is made of tensors")
         leave_to_runner(any(ask_each(env, "has_wrapper_attr", "action_masks")), "there is a mask")
         parts: list = [([], env.single_observation_space)]
         if isinstance(env.single_observation_space, Dict):
@@ -1537,8 +1541,12 @@ class Envs:
 
 def check_env(env: Any, count: int) -> Info:
     """Refuse what is not a sound vector environment. Returns envpool's settings, if it has any."""
-    sound = isinstance(env, gym.vector.VectorEnv) and getattr(env, "num_envs", None) == count
-    require(sound, f"make_envs must give a VectorEnv of {count}, as gym.make_vec(ID, {count}) does")
+    is_vector = isinstance(env, gym.vector.VectorEnv) and hasattr(env, "num_envs")
+    require(is_vector, "make_envs must return a gymnasium.vector.VectorEnv, as gym.make_vec does")
+    config = env.unwrapped.config if hasattr(env.unwrapped, "is_async") else {}
+    is_synchronous = config.get("batch_size") == config.get("num_envs")
+    require(is_synchronous, "this envpool is asynchronous: drop batch_size where you make it")
+    require(env.num_envs == count, f"make_envs gave {env.num_envs} environments: build {count}")
     fix = 'add metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}, or SAME_STEP'
     require(reset_mode(env) in ("NextStep", "SameStep"), f"it is not known how it resets: {fix}")
     for name, kind in ("obs_rms", "NormalizeObservation"), ("return_rms", "NormalizeReward"):
@@ -1547,9 +1555,6 @@ def check_env(env: Any, count: int) -> Info:
             layer = layer.env
         found = hasattr(layer, name) or any(ask_each(env, "has_wrapper_attr", name))
         require(not found, f"{kind} would falsify the scores: drop it, as the agent normalises")
-    config = env.unwrapped.config if hasattr(env.unwrapped, "is_async") else {}
-    synchronous = config.get("batch_size") == config.get("num_envs")
-    require(synchronous, "this envpool is asynchronous: drop batch_size where you make it")
     return config
 
 
@@ -1867,7 +1872,7 @@ def restore_agent(checkpoint: Info, build: Callable = build_agent) -> Agent:
     with seeded(args.seed, WEIGHTS):
         agent = build(args, checkpoint["task"])
     fresh = agent.state_dict() if checkpoint["global_step"] == 0 else {}
-    differs = "the saved network differs: use the code that trained it, or the runner"
+    differs = f"the saved network differs: use the code that trained it, alone or with {RUNNER}"
     try:
         agent.load_state_dict(fresh | checkpoint["agent"])
     except RuntimeError as error:

@@ -36,6 +36,9 @@ def read(runner: Any, source: str | Path) -> Info:
         saved = runner.script.read_checkpoint(source)
     for migrate in (from_format_1, from_format_2, from_format_3)[saved["format"] - 1 :]:
         migrate(runner, saved)
+    if saved["format"] <= 4 and "networks.memory.remember" in saved["agent"]:
+        # The recurrent example passed make_envs then, even for a task that `env_id` named.
+        saved["own_envs"] = saved["args"]["env_id"] == "custom"
     task = saved["task"]
     task.setdefault("seen", (0, len(task["fields"])))  # a script hides nothing, and does not say so
     task.setdefault("unseen", (0, 0))

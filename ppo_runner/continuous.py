@@ -1,15 +1,24 @@
 """The runner, on ppo_continuous.py. Any other name, such as `mlp`, is that of the script."""
 
-from typing import Any
+import dataclasses
 
 import ppo_continuous
 from ppo_runner.runner import Runner
 from ppo_runner.scripts import stand_in_for_script
+from ppo_runner.settings import Options
 
 __all__ = ["Args", "RunError", "build_envs", "load_agent", "parse", "recall", "train", "training"]
 
-runner = Runner(ppo_continuous, __name__)
-Args: Any = runner.Args
+
+@dataclasses.dataclass(kw_only=True)
+class Args(Options, ppo_continuous.Args):
+    """Train a policy with PPO. Where a default is None, the usual value is given in its comment.
+
+    With --script FILE, this runs your edited copy of ppo_continuous.py.
+    """
+
+
+runner = Runner(ppo_continuous, __name__, Args)
 RunError = ppo_continuous.RunError
 build_envs = runner.build_envs
 load_agent = runner.load_agent

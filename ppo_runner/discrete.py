@@ -1,15 +1,24 @@
 """The runner, on ppo_discrete.py. Any other name, such as `mlp`, is that of the script."""
 
-from typing import Any
+import dataclasses
 
 import ppo_discrete
 from ppo_runner.runner import Runner
 from ppo_runner.scripts import stand_in_for_script
+from ppo_runner.settings import Options
 
 __all__ = ["Args", "RunError", "build_envs", "load_agent", "parse", "recall", "train", "training"]
 
-runner = Runner(ppo_discrete, __name__)
-Args: Any = runner.Args
+
+@dataclasses.dataclass(kw_only=True)
+class Args(Options, ppo_discrete.Args):
+    """Train a policy with PPO. Where a default is None, the usual value is given in its comment.
+
+    With --script FILE, this runs your edited copy of ppo_discrete.py.
+    """
+
+
+runner = Runner(ppo_discrete, __name__, Args)
 RunError = ppo_discrete.RunError
 build_envs = runner.build_envs
 load_agent = runner.load_agent

@@ -62,18 +62,18 @@ class Envs(ScriptClass):
             isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict),
             "a VectorEnv's reset must return the observations and one info dict",
         )
-        self.first_obs, info = result
-        tensors = [x for x in optree.tree_leaves(self.first_obs) if isinstance(x, Tensor)]
+        obs, info = result
+        tensors = [x for x in optree.tree_leaves(obs) if isinstance(x, Tensor)]
         self.device = tensors[0].device if tensors else None  # if it works with tensors
         self.resets_in_same_step = self.script.reset_mode(self.env) == "SameStep"
         if self.config and (unknown := set(self.logged) - info.keys()):
             raise self.script.RunError(f"info has no {unknown}: choose --log-info from {[*info]}")
         return result
 
-    def describe(self, info: Info, saved: Any) -> Any:
+    def describe(self, obs: Any, info: Info, saved: Any) -> Any:
         self.mask = masks.OutsideMask(self, info, saved)
         task = spaces.describe(self.runner, self.mask.space, self.env.single_action_space, saved)
-        parts = task.parts(self.mask.beside(self.first_obs, info, False))
+        parts = task.parts(self.mask.beside(obs, info, False))
         self.script.require(
             task.is_batch(parts) and len(parts[0]) == self.env.num_envs,
             "reset must give an observation for each environment, along axis 0",

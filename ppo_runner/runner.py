@@ -19,10 +19,10 @@ class Runner:
     builds a Gymnasium vector environment, or else one such environment, which stays open.
     """
 
-    def __init__(self, script: Any, module: str = __name__):
+    def __init__(self, script: Any, module: str = __name__, args_class: Any = None):
         self.script = script
         self.module = module  # where pickle can find the classes below
-        self.Args = settings.with_options(script.Args, module)
+        self.Args = args_class or settings.with_options(script.Args)
 
     def train(
         self,

@@ -22,11 +22,14 @@ class Options:
 
 
 @cache
-def with_options(kind: type, module: str) -> Any:
+def with_options(kind: Any) -> Any:
     """A script's `Args`, or a class derived from it, with the runner's settings too."""
-    description = f"{kind.__doc__}\n\nWith --script FILE, it runs your edited copy of the script."
-    namespace = {"__module__": module, "__doc__": description}
-    return dataclasses.dataclass(kw_only=True)(type(kind.__name__, (Options, kind), namespace))
+
+    @dataclasses.dataclass(kw_only=True)
+    class Args(Options, kind):
+        """Train a policy with PPO, by an edited copy of a script."""
+
+    return Args
 
 
 def checked(runner: Any, given: Any) -> Any:
@@ -36,7 +39,7 @@ def checked(runner: Any, given: Any) -> Any:
     if not isinstance(given, Options):  # a script's own `Args` will do
         values = {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
         own_class: type = type(given)
-        args = with_options(own_class, runner.module)(**values)
+        args = with_options(own_class)(**values)
         args.given_names = set() if given.given_names >= values.keys() else given.given_names
     for name, kind in get_type_hints(type(args)).items():
         value = getattr(args, name)

@@ -89,6 +89,12 @@ def trained(small):
 
 
 @pytest.fixture
+def traced(monkeypatch):
+    """Runs what torch.compile traced as it is, which is much quicker to start than C++."""
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *_: graph.forward)
+
+
+@pytest.fixture
 def spawn():
     """Start Python in the background. Whatever is left of it is stopped after the test."""
     started = []

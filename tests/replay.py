@@ -5,6 +5,7 @@ on the memory that it recorded. It cannot show a race between streams.
 """
 
 import contextlib
+import weakref
 from unittest import mock
 
 import torch
@@ -22,9 +23,11 @@ def tensors_in(tree):
 class Graph(TorchDispatchMode):
     recording = None
     replays = 0
+    alive = weakref.WeakSet()
 
     def __init__(self):
         super().__init__()
+        Graph.alive.add(self)
         self.tape = []
         self.before = []  # what the recorded operations overwrote
 
@@ -76,6 +79,7 @@ def install(monkeypatch, fuse):
     compile = compile_as_one_operation if fuse else lambda graph, *_: graph.forward
     monkeypatch.setattr(torch._inductor, "compile", compile)
     monkeypatch.setattr(Graph, "replays", 0)
+    monkeypatch.setattr(Graph, "alive", weakref.WeakSet())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", capture)
     for name in ["Stream", "current_stream"]:

@@ -16,7 +16,6 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -328,21 +327,13 @@ def train(
     """The runner's `train`, with a memory. `make_envs` must build NumPy environments."""
     runner = CONTINUOUS if isinstance(args, ContinuousArgs) else DISCRETE
     asked, saved = runner.recall(args)
-    eval_envs = None
     if saved:
         runner.require_memory(saved)
         check_options(runner, asked, saved["args"])
         args = copy.copy(args)
         args.hide = saved["args"]["hide"]
         args.remember = saved["args"]["remember"]
-    if saved and began_in_format_4(saved):
-        if asked.init_from:
-            args.env_id = asked.env_id  # a new run that names its task needs no make_envs
-        else:
-            video: Info = {"render_mode": "rgb_array"} if asked.capture_video else {}
-            eval_envs = make_envs or partial(runner.build_envs, asked, **video)
-            make_envs = make_envs or partial(runner.build_envs, asked, stagger=True)
-    return runner.train(args, make_envs, on_iteration, eval_envs)
+    return runner.train(args, make_envs, on_iteration)
 
 
 def check_options(runner: RecurrentRunner, asked: Any, saved: Info) -> None:
@@ -351,15 +342,6 @@ def check_options(runner: RecurrentRunner, asked: Any, saved: Info) -> None:
     is_unnamed = asked.init_from and asked.remember
     if other_columns or (asked.remember != saved["remember"] and not is_unnamed):
         raise runner.script.RunError("the saved run has another --hide or --no-remember: drop them")
-
-
-def began_in_format_4(saved: Info) -> bool:
-    """Such a run says that it had its own environments, even where its `env_id` names the task.
-
-    It has no `own_eval_envs`. Once it is resumed that is True, as in no other run of this file.
-    """
-    names_its_task = saved["args"]["env_id"] != "custom"
-    return names_its_task and saved["own_envs"] and saved.get("own_eval_envs", True)
 
 
 # ---- Using a trained agent -----------------------------------------------------------------------

@@ -9,17 +9,19 @@ import numpy as np
 import optuna
 import pytest
 import torch
-from helpers import ROOT, assert_same, both, checkpoint, curve, edited, python, refused
+from helpers import ROOT, assert_same, checkpoint, curve, edited, layers, python, refused
 
 import ppo_continuous
 import ppo_discrete
+import ppo_runner.continuous
+import ppo_runner.discrete
 
 SECTIONS = (ROOT / "docs" / "recipes.md").read_text().split("\n## ")[1:]
 
 
-def recipe(heading):
+def recipe(heading, language="python|diff"):
     (section,) = (text for text in SECTIONS if text.startswith(heading))
-    return re.search(r"```(?:python|diff)\n(.*?)```", section, re.DOTALL)[1]
+    return re.search(rf"```(?:{language})\n(.*?)```", section, re.DOTALL)[1]
 
 
 @pytest.fixture
@@ -29,7 +31,7 @@ def cook(monkeypatch):
 
     def run(heading, ppo=None):
         code, names = recipe(heading), {}
-        exec(re.sub(r"ppo_(discrete|continuous)", ppo.SCRIPT, code) if ppo else code, names)
+        exec(re.sub(r"ppo_(discrete|continuous)", ppo.__name__, code) if ppo else code, names)
         return names
 
     return run
@@ -56,13 +58,13 @@ def test_a_curriculum_opens_the_lock_that_chance_does_not(cook):
     names = cook("A curriculum")
     assert names["run"].summary["eval_return_mean"] == 1 and names["length"] == 10
     assert curve(names["run"].args.run_dir, "eval/episodic_return")[0] == 0  # on the longest lock
-    assert ppo_discrete.train(names["args"], names["locks"](10))["eval_return_mean"] == 0
+    assert ppo_runner.discrete.train(names["args"], names["locks"](10))["eval_return_mean"] == 0
 
 
 def test_demonstrations_beat_a_start_from_nothing(cook):
     names = cook("Start from demonstrations")
     assert names["run"].summary["eval_return_mean"] > 475
-    assert ppo_discrete.train(names["args"])["eval_return_mean"] < 400
+    assert ppo_runner.discrete.train(names["args"])["eval_return_mean"] < 400
 
 
 def test_a_sweep_prunes(cook, monkeypatch):
@@ -85,12 +87,13 @@ def test_settings_from_a_file(cook):
 
 def edits_of(heading):
     """A diff's (old, new) texts, and how many lines it changes."""
-    hunks = [hunk.splitlines(keepends=True) for hunk in recipe(heading).split("@@\n")]
+    hunks = [hunk.splitlines(keepends=True) for hunk in recipe(heading, "diff").split("@@\n")]
     edits = [["".join(x[1:] for x in hunk if x[0] != mark) for mark in "+-"] for hunk in hunks]
     return edits, sum(line[0] in "+-" for hunk in hunks for line in hunk)
 
 
-def test_a_new_term_trains_compiled_and_has_its_flag_and_its_curve(ppo):
+def test_a_new_term_trains_compiled_and_has_its_flag_and_its_curve():
+    ppo = ppo_discrete
     edits, lines = edits_of("A new term")
     first_part = Path(ppo.__file__).read_text().split("# ==== Part 2.")[0]
     assert lines <= 4 and all(old in first_part for old, _ in edits)
@@ -107,7 +110,7 @@ def test_a_new_head_trains_compiled_from_a_run_that_lacks_it(small):
     edits, lines = edits_of("A new head")
     assert lines <= 15 and edited(ppo_discrete, *edits)
     ppo_continuous.train(small(ppo_continuous, run_dir="plain"))
-    copy = edited(ppo_continuous, *edits)
+    copy = edited(ppo_runner.continuous, *edits)
     rest = {"init_from": "plain", "optimizer": "adam", "total_timesteps": 128 * 20, "aux_coef": 1}
     copy.train(small(copy, run_dir="still", learning_rate=0, **rest))
     copy.train(small(copy, run_dir="moved", compile=True, **rest))
@@ -123,7 +126,7 @@ def test_a_new_head_trains_compiled_from_a_run_that_lacks_it(small):
 def test_an_optimiser_of_torchs_trains_compiled_and_resumes(ppo):
     edits = (
         (inspect.getsource(ppo.Optimizer), recipe("Any optimiser")),
-        ("FULLGRAPH = True", "FULLGRAPH = False"),
+        *edits_of("Any optimiser")[0],
     )
     copy = edited(ppo, *edits)
     copy.train(
@@ -150,7 +153,7 @@ def test_the_mean_action_is_that_of_many_samples_at_a_bound(cook):
     assert agent(obs).item() > sampled + 0.2
 
 
-@both
+@pytest.mark.parametrize("ppo", ["ppo_discrete", "ppo_continuous", "discrete", "continuous"], indirect=True)
 def test_exports_give_the_same_actions(cook, ppo):
     names = cook("Export with", ppo)
     assert sorted(x.name for x in Path().glob("policy*")) == ["policy.onnx", "policy.pt2"]
@@ -166,13 +169,15 @@ def test_a_dict_observation_exports_to_one_file(cook):
     assert [x.name for x in Path().glob("policy*")] == ["policy.onnx"]
 
 
-def test_another_network(cook):
-    norm = cook("Change the network")["agent"].networks.actor.layers[1]
+@pytest.mark.parametrize("ppo", ["ppo_continuous", "continuous"], indirect=True)
+def test_another_network(cook, ppo):
+    norm = cook("Change the network", ppo)["agent"].networks.actor.layers[1]
     assert isinstance(norm, torch.nn.LayerNorm) and (norm.weight != 1).any()
 
 
-def test_an_encoder_for_a_dicts_image(cook):
-    agent = cook("A convolution")["agent"]
+@layers
+def test_an_encoder_for_a_dicts_image(cook, ppo):
+    agent = cook("A convolution", ppo)["agent"]
     assert agent.task.fields[:2] == [(["direction"], [0, 4]), (["image"], [])]
     assert agent.networks.actor.layers.conv[0].weight.shape == (8, 3, 3, 3)
 
@@ -180,15 +185,18 @@ def test_an_encoder_for_a_dicts_image(cook):
 def test_mixed_actions_are_learnt_and_their_refusal_names_the_recipe(cook, small):
     names = cook("Dict, Tuple and mixed actions")
     assert names["summary"]["eval_return_mean"] > 0.8  # chance is below 0
-    for ppo in (ppo_discrete, ppo_continuous):
+    for ppo in (ppo_runner.discrete, ppo_runner.continuous):
         envs = lambda n, _: gym.vector.SyncVectorEnv([names["Cannon"]] * n)  # noqa: E731
         refused(ppo, small(ppo), "recipe for Dict and Tuple actions", envs)
 
 
-def test_a_tensor_environment_is_learnt_without_numpy(cook, monkeypatch):
-    # TensorBoard's histogram alone needs it.
-    monkeypatch.setattr(ppo_continuous, "histogram", lambda *_, **__: ppo_continuous.Summary())
-    monkeypatch.setattr(torch.Tensor, "numpy", None)
+def test_a_tensor_environment_is_learnt_and_its_observations_stay_tensors(cook, monkeypatch):
+    def only_rewards_and_flags(x, **options):
+        assert x.ndim <= 1, "an observation or an action went through NumPy"
+        return numpy(x, **options)
+
+    numpy = torch.Tensor.numpy
+    monkeypatch.setattr(torch.Tensor, "numpy", only_rewards_and_flags)
     assert cook("An environment made of tensors")["summary"]["eval_return_mean"] > -1.5
 
 

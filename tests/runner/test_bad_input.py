@@ -3,6 +3,8 @@
 import math
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -10,11 +12,12 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import SMALL, both, checkpoint, python, refused
+from helpers import ROOT, SMALL, both, checkpoint, command, python, refused
 from toys import samplers, toys
 
-import ppo_continuous
-import ppo_discrete
+import ppo_runner.continuous as ppo_continuous
+import ppo_runner.discrete as ppo_discrete
+from ppo_runner import machine, memory
 
 MISTAKES = [
     ({"env_id": "cartpole-v1"}, "did you mean CartPole-v1"),
@@ -23,12 +26,13 @@ MISTAKES = [
     ({"env_id": "ALE/Pong-v5"}, "did you mean .*Pong-v5"),
     ({"env_id": "qqqq"}, "list_all_envs"),
     ({"env_id": "no_such_module:Env-v0"}, "No module named 'no_such_module'"),
-    ({"env_id": "TicTacToe-v1"}, "several players.*self_play.py"),
+    ({"env_id": "TicTacToe-v1"}, "only multi-player tasks supported.*self_play.py"),
     ({"env_kwargs": {"gravty": 1}}, "'gravty'.*--env-kwargs"),
     ({"env_kwargs": {"max_episode_steps": "long"}}, "--env-kwargs"),
-    ({"num_minibatches": 129}, "128 samples: --num-minibatches"),
-    ({"num_envs": 10**10}, r"do not fit in memory: --num-envs \d+ --num-steps 8 fits"),
-    ({"num_steps": 10**12}, "do not fit in memory: lower --num-steps"),
+    ({"num_minibatches": 129}, "128 rows: lower --num-minibatches"),
+    ({"num_envs": 10**10}, "--num-envs is 10000000000: it must be less than or equal to 10000000"),
+    ({"num_envs": 10**7}, r"do not fit in memory: --num-envs \d+ --num-steps 8 fits"),
+    ({"num_steps": 10**7}, "do not fit in memory: lower --num-steps"),
     ({"run_dir": "/proc/run"}, "cannot write to /proc/run.*--run-dir"),
     ({"resume": "nowhere"}, "there is no nowhere/checkpoint.pt"),
     ({"evaluate": "nowhere"}, "there is no nowhere/checkpoint.pt"),
@@ -38,17 +42,17 @@ MISTAKES = [
     ({"env_kwargs": {"batch_size": 4}}, "--env-kwargs cannot set batch_size"),
     ({"env_kwargs": {"seed": 3}}, "--env-kwargs cannot set seed: use --seed"),
     ({"env_id": "GymV26Environment-v0"}, "did you mean gymnasium:GymV26Environment-v0"),
-    ({"num_steps": 90_000_000, "num_envs": None}, "do not fit in memory: lower --num-steps"),
-    ({"hidden_sizes": (3 * 10**7,)}, "do not fit in memory: lower --hidden-sizes"),
-    ({"hidden_sizes": [64, [1, 2]]}, "--hidden-sizes is .*: it must be a number"),
+    ({"num_steps": 9_000_000, "num_envs": None}, "not fit in memory.*: lower.* --num-steps"),
+    ({"hidden_sizes": (3 * 10**7,)}, "--hidden-sizes is .*widths from 1 to 65536"),
+    ({"hidden_sizes": [64, [1, 2]]}, "--hidden-sizes is .*: it must be a valid integer"),
     ({"run_dir": "x" * 256}, "cannot write to x"),
     ({"env_kwargs": {"table": np.eye(2)}}, "--env-kwargs cannot be saved .*ndarray.*lists"),
-    ({"hidden_sizes": (10**6, 10**6)}, "do not fit in memory: lower --hidden-sizes"),
+    ({"hidden_sizes": (2**16, 2**16)}, "do not fit in memory: lower --hidden-sizes"),
     ({"resume": ""}, "--resume is '': it must have at least 1 character"),
     ({"evaluate": ""}, "--evaluate is '': it must have at least 1 character"),
     ({"init_from": ""}, "--init-from is '': it must have at least 1 character"),
     ({"init_from": "a", "resume": "b"}, "--init-from starts a new run"),
-    ({"gamma": "0,9"}, "--gamma is '0,9': it must be a number, such as 0.5"),
+    ({"gamma": "0,9"}, "--gamma is '0,9': it must be a valid number"),
     ({"clip_coef": None}, "--clip-coef is None"),
     ({"norm_adv": "perhaps"}, "--norm-adv is 'perhaps': it must be a valid boolean"),
     ({"log_info": ("nothing",)}, "choose --log-info from .*elapsed_step"),
@@ -66,11 +70,11 @@ def test_a_mistake_is_refused_before_any_compilation(ppo, small, monkeypatch, ch
     refused(ppo, small(ppo, compile=True, **changes), message)
 
 
-def test_a_containers_limit_counts_the_memory_already_taken(ppo, monkeypatch):
+def test_a_containers_limit_counts_the_memory_already_taken(monkeypatch):
     ours = psutil.Process().memory_info()
     limit = ours.rss - ours.shared + 10**8
     monkeypatch.setattr(Path, "read_text", lambda _: f"{limit}\n")
-    assert ppo.free_memory() == pytest.approx(10**8, rel=0.1)
+    assert memory.free_memory() == pytest.approx(10**8, rel=0.1)
 
 
 def test_numbers_out_of_range(ppo, small):
@@ -88,14 +92,14 @@ def test_the_wrong_script_names_the_right_one(small):
 
 
 def test_a_pool_that_cannot_fit(ppo, small, monkeypatch):
-    monkeypatch.setattr(ppo, "free_memory", lambda: 2e8)
+    monkeypatch.setattr(memory, "free_memory", lambda: 2e8)
     with pytest.raises(ppo.RunError, match=r"--num-envs \d+ --num-steps 8 fits") as raised:
         ppo.train(small(ppo, env_id="Pong-v5", num_envs=100_000))
     assert 10 < int(re.findall(r"\d+", str(raised.value))[0]) < 200
 
 
 def test_the_first_advice_fits(ppo, small, monkeypatch):
-    monkeypatch.setattr(ppo, "free_memory", lambda: 1e8)
+    monkeypatch.setattr(memory, "free_memory", lambda: 1e8)
     envs = samplers(gym.spaces.Box(0, 1, (2000,)), gym.spaces.Discrete(2))
     sizes = {"num_envs": None, "num_steps": None, "num_minibatches": None, "total_timesteps": 1e6}
     with pytest.raises(ppo.RunError, match="fits") as raised:
@@ -126,7 +130,7 @@ def test_what_cannot_be_filmed_is_refused_before_training(ppo, small):
 
 
 def test_mujoco_without_egl_says_what_to_install(small, monkeypatch):
-    monkeypatch.setattr(ppo_continuous, "load_egl", lambda: False)
+    monkeypatch.setattr(machine, "load_egl", lambda: False)
     args = small(ppo_continuous, env_id="Hopper-v4", capture_video=True)
     refused(ppo_continuous, args, "install libegl1")
 
@@ -137,7 +141,7 @@ def test_a_run_is_never_overwritten_or_mismatched(ppo, small):
     refused(ppo, small(ppo, run_dir="run"), "already holds a run: --resume")
     refused(ppo, ppo.Args(resume="run", run_dir="own"), "already holds a run")
     refused(ppo, ppo.Args(resume="run", hidden_sizes=(8,)), "drop --hidden-sizes")
-    refused(ppo, ppo.Args(resume="run", env_id="Acrobot-v1"), "other observations or actions")
+    refused(ppo, ppo.Args(resume="run", env_id="Acrobot-v1"), "has other spaces")
     refused(ppo, ppo.Args(resume="own"), "call train with make_envs")
     refused(ppo, small(ppo, env_kwargs={"a": 1}), "env_kwargs cannot reach make_envs", toys(ppo))
 
@@ -151,7 +155,7 @@ def test_what_is_left_of_a_run_is_not_overwritten(ppo, small, kept):
 
 def test_a_network_of_the_same_shapes_that_computes_something_else(ppo, small, monkeypatch):
     ppo.train(small(ppo, run_dir="run"))
-    monkeypatch.setattr(ppo, "ACTIVATION", torch.nn.ReLU)
+    monkeypatch.setattr(ppo, "Activation", torch.nn.ReLU)
     for source in ["resume", "evaluate", "init_from"]:
         refused(ppo, ppo.Args(**{source: "run"}), "saved network differs")
     with pytest.raises(ppo.RunError, match="saved network differs"):
@@ -189,9 +193,9 @@ def test_a_checkpoint_that_cannot_be_used(ppo, small):
 
 
 def test_on_the_command_line_it_is_one_line_and_a_failure(ppo):
-    done = python(ppo.__file__, *SMALL[1:], env={"CXX": "no-such-compiler"}, check=False)
+    done = python(*command(ppo), *SMALL[1:], env={"CXX": "no-such-compiler"}, check=False)
     assert done.returncode == 1 and not done.stdout and not list(Path().iterdir())
-    assert re.fullmatch(r"error: .*C\+\+ compiler.*--no-compile\n", done.stderr)
+    assert re.fullmatch(r"error: .*compiler no-such-compiler.*--no-compile\n", done.stderr)
 
 
 def test_more_ranks_than_gpus(ppo, small, monkeypatch):
@@ -199,3 +203,47 @@ def test_more_ranks_than_gpus(ppo, small, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     refused(ppo, small(ppo, cuda=True), "each rank needs a GPU.*--nproc-per-node")
+
+
+SIZES_THAT_FAIL = """
+import resource, psutil, pytest, gymnasium as gym, ppo_runner.discrete as ppo
+from toys import samplers
+box, huge = gym.spaces.Box(-1, 1, (3,)), gym.spaces.Discrete(2**40)
+uneven = gym.spaces.MultiDiscrete([2] * 400 + [20000])  # its parts are padded to 8 million
+limit = psutil.Process().memory_info().vms + 1500 * 2**20
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+for sizes, make_envs in [
+    ({}, samplers(huge, gym.spaces.Discrete(2))),
+    ({}, samplers(box, uneven)),
+    ({"num_steps": 60000}, None),
+]:
+    with pytest.raises(ppo.RunError, match="fit in memory"):
+        ppo.train(ppo.Args(total_timesteps=1, compile=False, eval_episodes=0, **sizes), make_envs)
+"""
+
+
+def test_what_the_estimate_misses_is_refused_when_it_cannot_be_allocated():
+    python("-c", SIZES_THAT_FAIL, env={"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"})
+
+
+@pytest.mark.parametrize(
+    "eval_envs",
+    [
+        gym.make("CartPole-v1"),
+        lambda num_envs, seed: gym.make_vec("Acrobot-v1", num_envs),
+        lambda: gym.make_vec("CartPole-v1", 2),
+    ],
+    ids=["a single environment", "other spaces", "no arguments"],
+)
+def test_wrong_eval_envs_are_refused_by_name_before_any_training(ppo, small, eval_envs):
+    with pytest.raises(ppo.RunError, match="eval_envs"):
+        ppo.train(small(ppo, eval_episodes=2), eval_envs=eval_envs)
+    assert not list(Path().iterdir())
+
+
+def test_help_into_a_closed_pipe_says_nothing(ppo):
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [sys.executable, *command(ppo), "--help"]
+    assert not subprocess.run(words, stdout=writer, stderr=subprocess.PIPE).stderr
+    os.close(writer)

@@ -14,11 +14,22 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SMALL, assert_same, both, checkpoint, curve, events, python, wait_for
+from helpers import (
+    ROOT,
+    SMALL,
+    assert_same,
+    both,
+    checkpoint,
+    command,
+    curve,
+    events,
+    python,
+    wait_for,
+)
 from PIL import Image
 from toys import samplers, toys
 
-import ppo_continuous
+import ppo_runner.continuous as ppo_continuous
 
 
 def logged_steps(folder):
@@ -107,11 +118,8 @@ def test_format_2_keeps_an_image_and_categories_in_its_vector(ppo, small):
     make_envs = samplers(space, gym.spaces.Discrete(4))
     ppo.train(ppo.Args(resume="run", total_timesteps=128), make_envs)
     ppo.train(small(ppo, init_from="run", num_envs=2, run_dir="new"), make_envs)
-    assert (
-        ppo.load_agent("run").task
-        == ppo.load_agent("new").task
-        == agent.task._replace(actions=ppo.load_agent("new").task.actions)
-    )
+    for name in "run", "new":
+        assert vars(ppo.load_agent(name).task) | {"actions": 0} == vars(agent.task) | {"actions": 0}
 
 
 def test_format_2_acts_without_either_of_two_hidden_parts(ppo, small):
@@ -211,7 +219,7 @@ def test_format_1_opens_with_numpys_numbers_in_it(ppo):
 def test_a_fresh_process_scores_a_saved_policy_the_same(ppo, small):
     summary = ppo.train(small(ppo, eval_episodes=3, run_dir="run"))
     before = files("run")
-    scores = json.loads(python(ppo.__file__, "--evaluate", "run").stdout)
+    scores = json.loads(python(*command(ppo), "--evaluate", "run").stdout)
     assert scores.items() <= summary.items() and scores["eval_episodes"] == 3
     assert files("run") == before
 
@@ -246,7 +254,7 @@ def test_resuming_a_finished_run_says_so_and_changes_nothing(ppo, small, capsys,
 )
 def test_a_signal_saves_the_run(ppo, spawn, number, status):
     handler = signal.signal(number, signal.SIG_DFL)  # under nohup, the run would ignore SIGHUP too
-    process = spawn(ppo.__file__, *SMALL, "--total-timesteps", "1e9", "--run-dir", "run")
+    process = spawn(*command(ppo), *SMALL, "--total-timesteps", "1e9", "--run-dir", "run")
     signal.signal(number, handler)
     wait_for(Path("run/checkpoint.pt").exists)
     wait_for(lambda: len(logged_steps("run")) > 3)
@@ -262,11 +270,11 @@ def test_a_run_killed_while_saving_resumes_from_its_previous_checkpoint(ppo, spa
     """The second save goes into a pipe, so that it is half written when the kill arrives."""
     code = f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
-import os, {ppo.SCRIPT} as ppo
+import os, {ppo.__name__} as ppo
 def save_into_a_pipe(numbers):
     if numbers["global_step"] == 512:
         os.mkfifo("run/checkpoint.partial")
-ppo.train = lambda args, train=ppo.train: train(args, None, save_into_a_pipe)
+ppo.runner.train = lambda args: ppo.train(args, None, save_into_a_pipe)
 ppo.main()
 """
     process = spawn(
@@ -280,7 +288,7 @@ ppo.main()
     partial.unlink()
     partial.write_bytes(beginning)
     assert checkpoint("run")["global_step"] < 512 and logged_steps("run")[-1] == 512
-    python(ppo.__file__, "--resume", "run", "--total-timesteps", "640")
+    python(*command(ppo), "--resume", "run", "--total-timesteps", "640")
     assert logged_steps("run") == [128, 256, 384, 512, 640]
 
 
@@ -337,13 +345,13 @@ def test_cudnn_is_as_deterministic_as_was_asked(ppo, small, monkeypatch, asked):
     assert seen == {asked}
 
 
-def test_a_run_ends_with_its_film(ppo, small):
+def test_a_run_ends_with_its_video(ppo, small):
     ppo.train(small(ppo, run_dir="run", capture_video=True, env_kwargs={"max_episode_steps": 8}))
     with Image.open("run/video.gif") as video:
         assert video.n_frames > 1
 
 
-def test_a_film_of_an_evaluation_spares_the_runs_own(ppo, small):
+def test_a_video_of_an_evaluation_spares_the_runs_own(ppo, small):
     ppo.train(small(ppo, run_dir="run", capture_video=True, env_kwargs={"max_episode_steps": 8}))
     before = Path("run/video.gif").read_bytes()
     shorter = {"max_episode_steps": 3}
@@ -351,7 +359,7 @@ def test_a_film_of_an_evaluation_spares_the_runs_own(ppo, small):
     assert Path("run/video.gif").read_bytes() == before != Path("run/video1.gif").read_bytes()
 
 
-def test_a_policy_is_filmed(ppo, small):
+def test_a_policy_is_recorded(ppo, small):
     ppo.train(small(ppo, run_dir="run", env_kwargs={"max_episode_steps": 8}))
     assert ppo.train(ppo.Args(evaluate="run", capture_video=True))["eval_episodes"] == 100
     with Image.open("run/video.gif") as video:
@@ -376,9 +384,9 @@ def test_a_resume_with_another_algorithm_gets_its_epochs_back(ppo, small):
 
 def test_a_resume_keeps_the_defaults_that_the_run_began_with(ppo, small, monkeypatch):
     ppo.train(small(ppo, run_dir="run"))
-    table = ppo.default_table
-    later = (True, dict(optimizer="adam", vf_coef=9.0, gae_lambda=0.1))
-    monkeypatch.setattr(ppo, "default_table", lambda *task: [*table(*task), later])
+    usual = ppo.action_defaults
+    later = dict(optimizer="adam", vf_coef=9.0, gae_lambda=0.1)
+    monkeypatch.setattr(ppo, "action_defaults", lambda *task: usual(*task) | later)
     used = ppo.train(ppo.Args(resume="run", total_timesteps=768))["args"]
     assert (used["optimizer"], used["vf_coef"], used["gae_lambda"]) == ("muon", 0.5, 0.95)
     assert checkpoint("run")["global_step"] == 768
@@ -386,11 +394,11 @@ def test_a_resume_keeps_the_defaults_that_the_run_began_with(ppo, small, monkeyp
 
 def test_a_policy_is_scored_where_its_training_would_not_fit(ppo, small, monkeypatch):
     ppo.train(small(ppo, run_dir="run"))
-    monkeypatch.setattr(ppo, "free_memory", lambda: 1)
+    monkeypatch.setattr("ppo_runner.memory.free_memory", lambda: 1)
     assert ppo.train(ppo.Args(evaluate="run", eval_episodes=2))["eval_episodes"] == 2
 
 
-def test_a_film_goes_into_a_new_folder(ppo, small):
+def test_a_video_goes_into_a_new_folder(ppo, small):
     ppo.train(small(ppo, run_dir="run", env_kwargs={"max_episode_steps": 4}))
     ppo.train(ppo.Args(evaluate="run", capture_video=True, run_dir="films/one"))
     assert [path.name for path in Path("films/one").iterdir()] == ["video.gif"]

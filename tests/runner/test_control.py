@@ -4,6 +4,7 @@ import html
 import itertools
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -160,8 +161,8 @@ def test_an_entry_that_never_comes_is_named(ppo, small, capsys):
 def test_the_console_shows_the_reward_and_the_evaluation_until_there_is_a_return(
     ppo, small, capsys, monkeypatch
 ):
-    clock = itertools.count(0, 20)
-    monkeypatch.setattr(ppo, "perf_counter", lambda: next(clock))  # a line each iteration
+    clock = itertools.count(0, 20)  # so that each iteration prints a line
+    monkeypatch.setattr("ppo_runner.report.time", SimpleNamespace(monotonic=clock.__next__))
     args = small(ppo, eval_episodes=1, eval_every=128, total_timesteps=512)
     ppo.train(args, toys(ppo, lengths=(20,)))
     shown = re.findall(r"^step .* steps/s, (.*)", capsys.readouterr().out, re.MULTILINE)

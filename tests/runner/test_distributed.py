@@ -14,10 +14,11 @@ import joblib
 import pytest
 import ranks
 import torch
-from helpers import ROOT, SMALL, assert_same, checkpoint, events, python, wait_for
+from helpers import ROOT, SMALL, assert_same, checkpoint, command, events, python, wait_for
 
-import ppo_continuous
-import ppo_discrete
+import ppo_runner.continuous as ppo_continuous
+import ppo_runner.discrete as ppo_discrete
+from ppo_runner import distributed
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def kill_a_rank(launcher):
 
 def test_two_ranks_update_as_one_process_does(torchrun):
     python(*torchrun, "--nproc-per-node=2", ranks.__file__)
-    ranks.one_update(ppo_continuous)
+    ranks.one_update(ppo_continuous.runner.script)
     first, second, alone = (torch.load(f"{name}.pt") for name in ["0_of_2", "1_of_2", "0_of_1"])
     assert_same(first, second)
     torch.testing.assert_close(first, alone, atol=1e-5, rtol=1e-4)
@@ -49,7 +50,7 @@ def test_two_ranks_update_as_one_process_does(torchrun):
 def test_ranks_have_their_own_seeds_and_a_signal_saves_their_last_iteration(spawn, torchrun):
     Path("job.py").write_text(f"""
 import os, sys; sys.path.insert(0, {str(ROOT)!r})
-import gymnasium as gym, ppo_discrete as ppo
+import gymnasium as gym, ppo_runner.discrete as ppo
 def make_envs(num_envs, seed):
     open("seed" + os.environ["RANK"], "w").write(str(seed))
     return gym.make_vec("CartPole-v1", num_envs)
@@ -66,7 +67,7 @@ ppo.train(args, make_envs, lambda numbers: print("at", int(numbers["global_step"
 
 def test_two_ranks_learn_cartpole_and_one_process_resumes(torchrun):
     flags = ["--no-cuda", "--total-timesteps=3e5", "--run-dir=run"]
-    python(*torchrun, "--nproc-per-node=2", ppo_discrete.__file__, *flags)
+    python(*torchrun, "--nproc-per-node=2", *command(ppo_discrete), *flags)
     assert summary()["eval_return_mean"] > 400 and summary()["args"]["num_envs"] == 1024
     assert len(list(Path("run").glob("events.*"))) == 1
     step = summary()["global_step"]
@@ -78,7 +79,7 @@ def test_two_ranks_learn_cartpole_and_one_process_resumes(torchrun):
 
 def test_two_nodes_form_one_job_and_resume_a_single_processs_run(small, spawn, torchrun):
     ppo_continuous.train(small(ppo_continuous, num_envs=15, run_dir="run"))
-    job = [ppo_continuous.__file__, "--resume=run", "--total-timesteps=1200"]
+    job = [*command(ppo_continuous), "--resume=run", "--total-timesteps=1200"]
     nodes = [spawn(*torchrun, "--nnodes=2", f"--node-rank={i}", *job) for i in range(2)]
     first, second = (node.communicate(timeout=120)[0] for node in nodes)
     assert [node.returncode for node in nodes] == [0, 0], first + second
@@ -90,13 +91,13 @@ def test_two_nodes_form_one_job_and_resume_a_single_processs_run(small, spawn, t
 
 def test_only_rank_0_says_that_a_run_is_finished(small, torchrun):
     ppo_discrete.train(small(ppo_discrete, run_dir="run"))
-    done = python(*torchrun, "--nproc-per-node=2", ppo_discrete.__file__, "--resume=run")
+    done = python(*torchrun, "--nproc-per-node=2", *command(ppo_discrete), "--resume=run")
     assert done.stdout.count("is finished") == 1
 
 
 def test_a_dead_rank_ends_the_job(spawn, torchrun):
     flags = [*SMALL, "--total-timesteps=1e9", "--run-dir=run"]
-    job = spawn(*torchrun, "--nproc-per-node=2", ppo_discrete.__file__, *flags)
+    job = spawn(*torchrun, "--nproc-per-node=2", *command(ppo_discrete), *flags)
     wait_for(Path("run/checkpoint.pt").exists)
     kill_a_rank(job)
     job.communicate(timeout=60)
@@ -106,7 +107,7 @@ def test_a_dead_rank_ends_the_job(spawn, torchrun):
 def test_a_restarted_job_goes_on_from_its_checkpoint(spawn, torchrun):
     flags = [*SMALL, "--total-timesteps=6400", "--eval-episodes=0", "--run-dir=run"]
     job = spawn(
-        *torchrun, "--nproc-per-node=2", "--max-restarts=1", ppo_continuous.__file__, *flags
+        *torchrun, "--nproc-per-node=2", "--max-restarts=1", *command(ppo_continuous), *flags
     )
     wait_for(Path("run/checkpoint.pt").exists)
     kill_a_rank(job)
@@ -126,9 +127,10 @@ def test_a_restart_that_only_another_node_counted_goes_on(small, spawn, torchrun
     flags, nodes = [*SMALL, "--total-timesteps=640", "--eval-episodes=0", "--run-dir=run"], []
     for rank, launch in ["0a", "1b"]:
         log = f"launch_{launch}/attempt_{rank}/0/error.json"
-        for name, value in (job | {"RANK": rank, "TORCHELASTIC_ERROR_FILE": log}).items():
+        elastic = {"TORCHELASTIC_ERROR_FILE": log, "TORCHELASTIC_RESTART_COUNT": rank}
+        for name, value in (job | elastic | {"RANK": rank}).items():
             monkeypatch.setenv(name, value)
-        nodes.append(spawn(ppo_discrete.__file__, *flags))
+        nodes.append(spawn(*command(ppo_discrete), *flags))
     output = "".join(node.communicate(timeout=120)[0] for node in nodes)
     assert [node.returncode for node in nodes] == [0, 0], output
     assert "step 640," in output and "step 128," not in output
@@ -137,7 +139,7 @@ def test_a_restart_that_only_another_node_counted_goes_on(small, spawn, torchrun
 def test_a_restart_after_a_refusal_does_not_take_another_run(small, torchrun):
     ppo_discrete.train(small(ppo_discrete, run_dir="run"))
     before = Path("run/checkpoint.pt").read_bytes()
-    job = [ppo_discrete.__file__, *SMALL, "--total-timesteps=640", "--run-dir=run"]
+    job = [*command(ppo_discrete), *SMALL, "--total-timesteps=640", "--run-dir=run"]
     done = python(*torchrun, "--max-restarts=1", *job, check=False)
     assert done.returncode and done.stderr.count("already holds a run") == 2
     assert Path("run/checkpoint.pt").read_bytes() == before
@@ -168,7 +170,7 @@ def test_rank_0s_error_ends_every_rank_with_its_message(
     for rank in "01":
         for name, value in (job | {"RANK": rank}).items():
             monkeypatch.setenv(name, value)
-        nodes.append(spawn(ppo_discrete.__file__, *SMALL, flag))
+        nodes.append(spawn(*command(ppo_discrete), *SMALL, flag))
     for node in nodes:
         output = node.communicate(timeout=120)[0]
         assert f"error: {message}" in output and "Traceback" not in output
@@ -179,7 +181,7 @@ def test_no_thread_of_the_group_outlives_a_run(torchrun):
     """One that frees a tensor while Python exits aborts the process, though only now and then."""
     Path("job.py").write_text(f"""
 import os, sys; sys.path[:0] = [{str(ROOT)!r}, {str(ROOT / "tests")!r}]
-import helpers, pytest, ppo_discrete as ppo
+import helpers, pytest, ppo_runner.discrete as ppo
 def threads():
     return os.popen("cat /proc/%d/task/*/comm" % os.getpid()).read().count("gloo")
 def none_left():  # Linux lists a thread for a moment after it has ended
@@ -217,14 +219,14 @@ def test_compiled_code_notices_a_group_that_comes_and_goes(ppo, monkeypatch):
 
 def test_a_rank_that_fails_on_a_gpu_does_not_wait_to_leave_the_group(ppo, small, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(ppo, "on_gpu", lambda _: True)
-    monkeypatch.setattr(ppo, "cuda", mock.MagicMock(device_count=lambda: 2))
-    dist = mock.Mock(rendezvous=lambda _: iter([(mock.Mock(), 0, 2)]))
-    monkeypatch.setattr(ppo, "dist", dist)
+    monkeypatch.setattr(ppo, "pick_device", lambda _: "cuda")
+    monkeypatch.setattr(torch, "cuda", mock.MagicMock(device_count=lambda: 2))
+    dist = mock.Mock(rendezvous=lambda _: iter([(mock.Mock(), 0, 2)]), is_initialized=lambda: False)
+    monkeypatch.setattr(distributed, "dist", dist)
     with pytest.raises(ZeroDivisionError), ExitStack() as cleanup:
-        ppo.enter_process(small(ppo), cleanup)
+        distributed.join(ppo, small(ppo), cleanup)
         raise ZeroDivisionError
     assert not dist.destroy_process_group.called
     with ExitStack() as cleanup:
-        ppo.enter_process(small(ppo), cleanup)
+        distributed.join(ppo, small(ppo), cleanup)
     assert dist.destroy_process_group.called

@@ -8,9 +8,9 @@ from gymnasium.vector import AutoresetMode
 from helpers import assert_same, checkpoint, curve, refused
 from toys import Toy
 
-import ppo_discrete
+from ppo_runner.machine import load_egl
 
-ppo_discrete.load_egl()  # which must come first in a process that films MuJoCo
+load_egl()  # which must come first in a process that films MuJoCo
 import envpool  # noqa: E402
 
 
@@ -75,7 +75,7 @@ AT_ONCE = {
     "too narrow": (showing(Box(0, 1, (3,)), lambda n: np.ones((n, 1))), r"give \[\[3\]\]"),
     "too wide": (showing(Box(0, 1, (3,)), lambda n: np.ones((n, 6))), r"give \[\[3\]\]"),
     "no batch": (showing(Box(0, 1, (3,)), lambda n: np.ones(3)), "for each environment"),
-    "transposed": (showing(Box(0, 1, (2, 3)), lambda n: np.ones((n, 3, 2))), "have shapes"),
+    "transposed": (showing(Box(0, 1, (2, 3)), lambda n: np.ones((n, 3, 2))), "has shapes"),
     "no such state": (showing(Discrete(4), lambda n: np.full(n, 4)), "from 0 to 3"),
 }
 

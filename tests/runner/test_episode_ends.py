@@ -7,7 +7,7 @@ from gymnasium.vector import AutoresetMode
 from helpers import assert_same, checkpoint, curve
 from toys import Toy, action_space_for, toys
 
-import ppo_continuous
+import ppo_runner.continuous as ppo_continuous
 
 MODES = [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP]
 

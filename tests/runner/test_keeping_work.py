@@ -10,7 +10,7 @@ import weakref
 
 import gymnasium as gym
 import pytest
-from helpers import ROOT, SMALL, checkpoint, python
+from helpers import ROOT, SMALL, checkpoint, command, python
 from toys import toys
 
 
@@ -47,7 +47,7 @@ def test_an_error_in_the_environment_or_the_callback_loses_no_iteration(ppo, sma
 
 def test_closed_output_ends_the_run_with_its_work_saved(ppo, spawn):
     flags = ["--total-timesteps=1e9", "--eval-every=1280", "--eval-episodes=1", "--run-dir=run"]
-    process = spawn(ppo.__file__, *SMALL, *flags)
+    process = spawn(*command(ppo), *SMALL, *flags)
     next(line for line in process.stdout if line.startswith("evaluation"))
     process.stdout.close()
     assert process.wait(60) != 0 and checkpoint("run")["global_step"] >= 2560
@@ -122,7 +122,7 @@ def test_ctrl_c_spares_the_environments_workers(ppo, small):
 
 def test_a_disk_that_fills_under_the_log_gets_one_line(ppo):
     code = f"""
-import os, {ppo.SCRIPT} as ppo
+import os, {ppo.__name__} as ppo
 from tensorboard.summary.writer.record_writer import RecordWriter
 write = RecordWriter.write
 def write_until_full(self, data):
@@ -139,9 +139,9 @@ ppo.main()
 
 
 def test_a_finished_run_holds_on_to_nothing(ppo, small, monkeypatch):
-    def remember(networks, groups, rollout, fast):
+    def remember(networks, pools, rollout, fast):
         held[:] = weakref.ref(rollout.obs), weakref.ref(networks)
-        collect(networks, groups, rollout, fast)
+        collect(networks, pools, rollout, fast)
 
     held, collect = [], ppo.collect
     monkeypatch.setattr(ppo, "collect", remember)

@@ -124,7 +124,7 @@ def test_a_mask_with_a_row_for_each_part_is_obeyed(ppo, small):
 def test_envpools_mask_in_the_info_is_obeyed_and_a_loaded_agent_asks_for_it(ppo, rollouts):
     (rollout,) = rollouts(ppo, env_id="Play2048-v1", num_steps=60)
     mask, action = rollout.obs[rollout.valid][:, :4], rollout.action[rollout.valid]
-    assert (mask == 0).any() and mask.gather(1, action).all()
+    assert (mask == 0).any() and mask.gather(1, action[:, None]).all()
     board = np.zeros((4, 4, 31))
     for obs in board, board.tolist(), {"observation": board}:
         with pytest.raises(ppo.RunError, match="lacks a part.*action_mask"):
@@ -135,7 +135,7 @@ def test_gymnasiums_mask_in_the_info_is_obeyed(ppo, rollouts):
     taxi = next(name for name in gym.registry if name.startswith("Taxi"))
     (rollout,) = rollouts(ppo, env_id=f"gymnasium:{taxi}")
     mask, action = rollout.obs[rollout.valid][:, :6], rollout.action[rollout.valid]
-    assert (mask == 0).any() and mask.gather(1, action).all()
+    assert (mask == 0).any() and mask.gather(1, action[:, None]).all()
     assert checkpoint("run")["args"]["ent_coef"] == 0.1  # its states are discrete all the same
 
 
@@ -199,7 +199,7 @@ def test_a_mask_that_comes_and_goes_is_refused(ppo, small, given, message):
 
 
 def test_continuous_actions_do_not_depend_on_the_critics_part(trained):
-    import ppo_continuous
+    import ppo_runner.continuous as ppo_continuous
 
     agent = trained(ppo_continuous, samplers(Dict(policy=BOX, critic=Discrete(9)), BOX))
     one, other = ({"policy": [0.5, 0.1], "critic": state} for state in (2, 7))

@@ -18,10 +18,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode
-from helpers import SMALL, curve, events
+from helpers import SMALL, command, curve, events, layers
 from toys import Toy, toys
 
-import ppo_continuous
+import ppo_runner.continuous as ppo_continuous
+from ppo_runner.machine import load_egl
 
 
 @pytest.mark.parametrize("episodes", [8, 48, 50])
@@ -33,7 +34,7 @@ def test_evaluation_does_not_favour_short_episodes(ppo, small, episodes):
 
 
 def test_evaluation_ends_on_a_task_that_never_does(ppo, small, monkeypatch, capsys):
-    monkeypatch.setattr(ppo, "EVAL_STEP_LIMIT", 50)
+    monkeypatch.setattr(ppo, "STEP_LIMIT", 50)
     scores = ppo.train(small(ppo, eval_episodes=4), toys(ppo, lengths=(10, 10**9)))
     assert (scores["eval_episodes"], scores["eval_return_mean"]) == (4, 30)
     assert scores["eval_episodes_cut"] == 2 and "2 did not end" in capsys.readouterr().out
@@ -98,7 +99,7 @@ def test_a_rare_long_episode_does_not_make_the_training_return_stale(ppo, small)
 
 
 def test_an_endless_episode_does_not_hold_back_the_others_for_ever(ppo, small, monkeypatch):
-    monkeypatch.setattr(ppo, "EVAL_STEP_LIMIT", 10)
+    monkeypatch.setattr(ppo, "STEP_LIMIT", 10)
     ppo.train(small(ppo, run_dir="run"), toys(ppo, lengths=(5, 10**9)))
     assert set(curve("run", "charts/episodic_length")) == {5}
 
@@ -153,7 +154,7 @@ def test_atari_learns_from_lives_and_logs_whole_games(ppo, rollouts):
     assert rollout.reward.max() == 1
     (length,) = curve("run", "charts/episodic_length")
     (score,) = curve("run", "charts/episodic_return")
-    lives = rollout.terminated[:, 0].nonzero()[:, 0] + 1
+    lives = (rollout.continues[:-1, 0] == 0).nonzero()[:, 0] + 1
     start, stop = [-1, *lives[2::3].tolist()][-2:]  # of the last whole game
     assert length + 3 == stop - start  # a reset after each of three lives
     assert score >= 5 * rollout.reward[start + 1 : stop].sum() > 0  # 5 to 30 a hit
@@ -171,7 +172,7 @@ def test_an_atari_game_that_ends_during_a_reset_is_scored_by_itself(ppo, small):
         options = TINY_FRAMES | {"episodic_life": True, "seed": 2}
         return Counting(envpool.make_gymnasium("RoadRunner-v5", num_envs=num_envs, **options))
 
-    ppo.load_egl()
+    load_egl()
     import envpool
 
     lives, ends = [], []
@@ -199,18 +200,19 @@ def test_only_atari_is_scored_as_atari(ppo, small):
     assert summary["eval_return_mean"] == 5
 
 
-def test_a_terminal_gets_a_progress_bar():
+@layers
+def test_a_terminal_gets_a_progress_bar(ppo):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
-    command = [sys.executable, ppo_continuous.__file__, *SMALL, "--total-timesteps", "1e3"]
-    command += ["--env-kwargs", "max_episode_steps", "4"]
-    process, shown = subprocess.Popen([*command, "--eval-episodes", "0"], stderr=theirs), b""
+    words = [sys.executable, *command(ppo), *SMALL, "--total-timesteps", "1e3"]
+    words += ["--env-kwargs", "max_episode_steps", "4"]
+    process, shown = subprocess.Popen([*words, "--eval-episodes", "0"], stderr=theirs), b""
     os.close(theirs)
     with contextlib.suppress(OSError):  # raised when the other side closes
         while chunk := os.read(ours, 4096):
             shown += chunk
     assert process.wait() == 0
-    assert all(part in shown.decode() for part in ["\r", "100%", "left", "steps/s", "return -"])
+    assert all(part in shown.decode() for part in ["\r", "100%", "steps/s", "return 4"])
     assert max(map(len, re.split("[\r\n]", shown.decode()))) <= 80
 
 

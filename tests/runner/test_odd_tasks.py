@@ -51,7 +51,7 @@ def test_junk_in_rows_without_weight_changes_nothing(ppo, small, junk):
 
 
 def test_the_step_limit_holds_for_each_episode_of_an_endless_task(ppo, small, monkeypatch):
-    monkeypatch.setattr(ppo, "EVAL_STEP_LIMIT", 50)
+    monkeypatch.setattr(ppo, "STEP_LIMIT", 50)
     args = small(ppo, num_envs=1, total_timesteps=1, eval_episodes=3)
     scores = ppo.train(args, toys(ppo, lengths=(10**9,)))
     assert (scores["eval_episodes"], scores["eval_length_mean"]) == (3, 50)
@@ -62,7 +62,7 @@ def test_a_longer_limit_of_the_tasks_own_is_played_out(ppo, small, monkeypatch, 
     def make_envs(num_envs, seed):
         return gym.make_vec("MountainCar-v0", num_envs, kind)
 
-    monkeypatch.setattr(ppo, "EVAL_STEP_LIMIT", 50)
+    monkeypatch.setattr(ppo, "STEP_LIMIT", 50)
     args = small(ppo, env_id="MountainCar-v0", num_envs=1, total_timesteps=1, eval_episodes=1)
     assert ppo.train(args, None if kind == "envpool" else make_envs)["eval_length_mean"] == 200
 

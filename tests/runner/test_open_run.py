@@ -1,7 +1,7 @@
 """A run that its caller steps through, and what an agent tells of its policy."""
 
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import gymnasium as gym
@@ -11,7 +11,7 @@ import torch
 from helpers import assert_same, checkpoint, curve, refused
 from toys import samplers, toys
 
-import ppo_continuous
+import ppo_runner.continuous as ppo_continuous
 
 
 def test_train_is_the_plain_loop(ppo, small):
@@ -73,7 +73,9 @@ def test_evaluation_has_environments_of_its_own_which_choose_the_best(ppo, small
 def test_from_images_the_best_may_be_the_policy_that_samples_better(ppo, small, monkeypatch):
     """Each evaluation plays the most likely actions, then sampled ones."""
     scores = iter([10, 50, 20, 30])
-    monkeypatch.setattr(ppo, "play_episodes", lambda *_: [[next(scores)], [1], [0], [0]])
+    monkeypatch.setattr(
+        ppo, "play_episodes", lambda *_, **__: {"return": [next(scores)], "cut": [0]}
+    )
     envs = samplers(gym.spaces.Box(0, 255, (36, 36), np.uint8), gym.spaces.Discrete(2))
     sizes = {"num_envs": 1, "total_timesteps": 16, "eval_every": 8, "eval_episodes": 1}
     ppo.train(small(ppo, run_dir="run", **sizes), envs)
@@ -126,3 +128,51 @@ def test_mean_and_deviation_are_in_the_environments_units(trained):
     action = torch.tensor([[20.0, 300.0], [70.0, -5.0]])
     right = torch.distributions.Normal(found["mean"], found["std"]).log_prob(action).sum(1)
     torch.testing.assert_close(agent.log_prob(obs, action), right)
+
+
+def test_an_agent_that_is_changed_before_any_iteration_is_saved_and_scored(ppo, small):
+    envs = toys(ppo, reward=lambda toy, actions: actions == 2)
+    with ppo.training(small(ppo, eval_episodes=2, run_dir="run"), envs) as run:
+        run.agent.networks.actor.head.bias.data[2] = 9
+    assert run.summary["eval_return_mean"] == 5 and ppo.load_agent("run")([0, 7]) == 2
+    assert ppo.train(ppo.Args(resume="run"), envs)["global_step"] == 512
+
+
+def test_a_nan_that_the_caller_leaves_in_the_agent_is_not_saved(ppo, small):
+    with pytest.raises(ppo.RunError, match="NaN"), ppo.training(small(ppo, run_dir="run")) as run:
+        list(run)
+        run.agent.networks.actor.head.bias.data[0] = np.nan
+    saved = checkpoint("run")
+    assert saved["global_step"] == 512 and all(x.isfinite().all() for x in saved["agent"].values())
+
+
+def test_what_an_open_run_cannot_do_gets_a_true_message(ppo, small):
+    envs = toys(ppo, reward=lambda toy, actions: 1 / (12 - len(toy.actions)))
+    with ppo.training(small(ppo), envs) as run:
+        assert run.save("early.pt").name == "early.pt"
+        run.agent.networks.actor.requires_grad_(False)
+        with pytest.raises(ppo.RunError, match="frozen after the run began"):
+            list(run)
+        run.agent.networks.actor.requires_grad_(True)
+        with pytest.raises(ZeroDivisionError):
+            list(run)
+        with pytest.raises(ppo.RunError, match="an error has ended the training"):
+            list(run)
+    with pytest.raises(ppo.RunError, match="the run has ended"):
+        run.log("late", 1)
+
+
+def test_any_setting_of_ones_own_comes_back_on_a_resume(ppo):
+    @dataclass(kw_only=True)
+    class Mine(ppo.Args):
+        learning_rate: float = 1e-3
+        adaptive_kl: float = 0.02
+        data: Path = Path("data")
+        levels: list[int] = field(default_factory=lambda: [1])
+
+    flags = "--num-envs 4 --total-timesteps 1 --no-compile --eval-episodes 0 --run-dir run"
+    first = ppo.train(ppo.parse([*flags.split(), "--levels", "3", "4", "--data", "x"], Mine))["args"]
+    longer = first["total_timesteps"] * 2
+    args = ppo.parse(["--resume", "run", "--total-timesteps", str(longer)], Mine)
+    assert ppo.recall(args)[0].data == Path("x")
+    assert ppo.train(args)["args"] == first | {"total_timesteps": longer}

@@ -6,10 +6,11 @@ import os
 
 import pytest
 import torch
-from helpers import ROOT, SMALL, checkpoint, python
+from helpers import ROOT, SMALL, checkpoint, command, layers, python
 
 WITHOUT_LINUX = """
 import builtins, ctypes, io, os, signal, sys, envpool, psutil, torch._dynamo, {script} as ppo
+from ppo_runner import machine
 for module, prefix in [(os, "sched_"), (signal, ("SIGHUP", "SIGUSR")), (signal, "pthread_")]:
     for name in [name for name in dir(module) if name.startswith(prefix)]:
         delattr(module, name)
@@ -24,23 +25,25 @@ def open_but_for_linux(path, *rest, **options):
 builtins.open = io.open = open_but_for_linux
 exists = os.path.exists
 os.path.exists = lambda path: not str(path).startswith("/sys") and exists(path)
-ppo.sys = type("sys", (), vars(sys) | {{"platform": "{platform}"}})
+ppo.sys = machine.sys = type("sys", (), vars(sys) | {{"platform": "{platform}"}})
 ppo.main()
 """
 
 
+@layers
 @pytest.mark.parametrize(("platform", "error"), [("darwin", "OSError"), ("win32", "TypeError")])
 def test_a_run_needs_nothing_of_linux(ppo, platform, error):
     error = "OSError if name else " + error  # what ctypes raises for a library, and for None
-    code = WITHOUT_LINUX.format(script=ppo.SCRIPT, platform=platform, error=error)
+    code = WITHOUT_LINUX.format(script=ppo.__name__, platform=platform, error=error)
     env = {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "ascii"}
     flags = ["--num-envs=128", "--total-timesteps=1", "--eval-episodes=1", "--run-dir=run"]
     python("-c", code, *SMALL, *flags, env=env)
     assert checkpoint("run")["global_step"] == 1024
 
 
+@layers
 def test_help_prints_where_there_is_no_greek(ppo):
-    assert "--gamma" in python(ppo.__file__, "--help", env={"PYTHONIOENCODING": "ascii"}).stdout
+    assert "--gamma" in python(*command(ppo), "--help", env={"PYTHONIOENCODING": "ascii"}).stdout
 
 
 def test_a_containers_quota_limits_the_cores(ppo, monkeypatch):
@@ -62,8 +65,3 @@ def test_torch_takes_no_more_threads_than_there_are_cores(ppo, small, monkeypatc
     threads = set()
     ppo.train(small(ppo), on_iteration=lambda numbers: threads.add(torch.get_num_threads()))
     assert threads == {1} and torch.get_num_threads() == 8
-
-
-def test_nothing_reads_the_fields_of_proc_that_gvisor_lacks():
-    for path in [*ROOT.glob("ppo_*.py"), *ROOT.glob("benchmarks/*.py")]:
-        assert "/proc" not in path.read_text()

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import gymnasium as gym
 import pytest
 import torch
-from helpers import ROOT, SMALL, curve, python, refused
+from helpers import ROOT, SMALL, command, curve, python, refused
 from toys import Toy
 
-import ppo_continuous
+import ppo_runner.continuous as ppo_continuous
 
 MODULE = """
 import gymnasium as gym, numpy as np
@@ -29,7 +29,7 @@ gym.register("Walk-v0", Walk, max_episode_steps=3)
 def test_a_module_in_the_working_folder(ppo):
     Path("mine.py").write_text(MODULE)
     flags = ["--env-id", "mine:Walk-v0", "--env-kwargs", "pay", "2.5", "--total-timesteps", "1_000"]
-    python(ppo.__file__, *SMALL, *flags)
+    python(*command(ppo), *SMALL, *flags)
     (summary,) = Path("runs").glob(f"mine:Walk-v0__{ppo.SCRIPT}__1__*/summary.json")
     assert json.loads(summary.read_text())["eval_return_mean"] == 7.5
 
@@ -47,7 +47,7 @@ def test_gymnasiums_own_vector_environment(ppo, small, mode):
 def test_a_vector_of_rewards_gets_one_line(ppo):
     Path("mine.py").write_text(MODULE)
     flags = ["--env-id", "mine:Walk-v0", "--env-kwargs", "pay", "[1,2]"]
-    done = python(ppo.__file__, *SMALL, *flags, check=False)
+    done = python(*command(ppo), *SMALL, *flags, check=False)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "one number a reward" in done.stderr.splitlines()[-1]
 

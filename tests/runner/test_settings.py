@@ -10,11 +10,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import tyro
-from helpers import assert_same, both, checkpoint, edited, python
+from helpers import assert_same, both, checkpoint, command, edited, python
 from toys import toys
 
-import ppo_continuous
-import ppo_discrete
+import ppo_runner.continuous as ppo_continuous
+import ppo_runner.discrete as ppo_discrete
 
 WORDS = {"false": False, "True": True, "None": None, "[1,2]": [1, 2], "(1, 'a')": (1, "a")}
 WORDS |= {"1e3": 1000, "1e-3": 0.001, "2.0": 2.0, "-7": -7, "-1e2": -100, "inf": float("inf")}
@@ -104,7 +104,7 @@ def test_a_value_is_used_however_it_was_given(small):
 
 
 def test_a_default_edited_in_args_is_used(ppo, used):
-    copy = edited(ppo, ("gamma: Auto[Fraction] = None", "gamma: Auto[Fraction] = 0.9"))
+    copy = edited(ppo, ("gamma: float | None = None", "gamma: float | None = 0.9"))
     assert used(copy, **PONG)["gamma"] == 0.9
 
 
@@ -164,14 +164,13 @@ def test_help_has_every_flag_with_the_true_defaults(ppo, used, capsys):
     with pytest.raises(SystemExit):
         ppo.parse(["--help"])
     shown = " ".join(re.sub("[│╭╮╰╯─]", " ", capsys.readouterr().out).split())
-    assert "named" not in shown and "1024 (default: None)" not in shown
+    assert "given-names" not in shown and "--script" in shown and "video.gif" in shown
     flags = {x.name: "--" + x.name.replace("_", "-") for x in dataclasses.fields(ppo.Args)}
     assert all(flag in shown for flag in flags.values())
     values = used(ppo, **UNSET)
-    values["num_steps"] *= values["num_envs"]
     for name in values.keys() & {*UNSET, "gamma", "ent_coef", "learning_rate", "adaptive_kl"}:
-        said = re.search(flags[name] + r" .*?Default: (?:one per )?([\d.]+)", shown)[1]
-        assert float(said) == (1024 if name == "num_minibatches" else values[name])
+        said = re.search(flags[name] + r" .*?Usually ([\d.]+)", shown)[1]
+        assert float(said) == values[name]
 
 
 def test_a_replaced_copy_of_args_leaves_the_saved_settings(ppo, small):
@@ -230,4 +229,4 @@ def test_a_large_family_has_fewer_environments_whatever_the_free_memory(monkeypa
 
 def test_resuming_a_finished_run_from_the_command_line_succeeds(ppo, small):
     ppo.train(small(ppo, run_dir="run"))
-    assert "is finished at step 512" in python(ppo.__file__, "--resume", "run").stdout
+    assert "is finished at step 512" in python(*command(ppo), "--resume", "run").stdout

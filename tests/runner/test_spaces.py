@@ -10,8 +10,9 @@ from rig import encoder
 from torch.utils._pytree import tree_map
 from toys import Toy, action_space_for, random_space, samplers, toys
 
-import ppo_continuous
-import ppo_discrete
+import ppo_runner.continuous as ppo_continuous
+import ppo_runner.discrete as ppo_discrete
+from ppo_runner.spaces import describe
 
 
 def pixels(*shape):
@@ -112,7 +113,7 @@ def test_pixels_stay_bytes_in_the_rollout_and_the_vector_stays_exact(ppo, rollou
     (rollout,) = rollouts(ppo, samplers(space, action_space_for(ppo)), num_envs=2)
     assert rollout.obs.dtype == torch.uint8 and rollout.obs.shape[2] == 37 * 37 + 3 * 4
     networks = ppo.load_agent("run").networks
-    assert (networks.vector(rollout.obs) == 1234.5678).all()
+    assert (networks.task.split(rollout.obs)[1] == 1234.5678).all()
     assert networks.obs_norm.mean.tolist() == pytest.approx([1234.5678] * 3)
 
 
@@ -150,9 +151,14 @@ def test_an_agent_acts_and_exports_without_the_critics_parts(ppo, trained):
     alone = {"actor": obs["actor"]}
     assert_same(agent(alone), agent(obs))
     assert_same(torch.export.export(agent, (alone,)).module()(alone), agent(obs))
-    sample = agent.judge(obs, acting=True)[0].sample()
-    log_prob = lambda x: agent.judge(x, acting=False)[0].log_prob(sample)  # noqa: E731
-    assert_same(log_prob(obs), agent.judge(alone, acting=True)[0].log_prob(sample))
+    sample = agent.sample(obs)
+
+    def log_prob(x):
+        """By the networks as they train, with the critic's parts in the rows."""
+        policy, _ = agent.networks(torch.cat(agent.task.columns(agent.task.parts(x)), 1))
+        return agent.networks.actor.actions.log_prob(policy, sample.view(3, -1))
+
+    assert_same(log_prob(obs), agent.log_prob(alone, sample))
     for key in ["image", "state"]:
         for who in ["actor", "critic"]:
             changed = obs | {who: obs[who] | {key: other[who][key]}}
@@ -175,7 +181,8 @@ def test_an_agent_acts_and_exports_without_the_critics_parts(ppo, trained):
     ],
 )
 def test_the_policy_starts_inside_any_range_of_actions(low, high, centre, radius):
-    actions = ppo_continuous.Actions(*torch.tensor([[low], [high]], dtype=torch.float64))
+    low, high = torch.tensor([[low], [high]], dtype=torch.float64)
+    actions = ppo_continuous.Actions(dict(low=low, high=high))
     assert (actions.centre.item(), actions.radius.item()) == pytest.approx((centre, radius))
 
 
@@ -208,12 +215,7 @@ def test_the_environment_gets_a_clipped_action_and_the_ratio_the_sample(rollouts
     assert max(curve("run", "losses/approx_kl")) < 1e-6
 
 
-def test_unequal_parts_of_an_action_trace_as_one_graph(ppo, small, monkeypatch):
-    def trace(function, **options):
-        return compile(function, backend="aot_eager", fullgraph=options["fullgraph"], dynamic=False)
-
-    compile = torch.compile
-    monkeypatch.setattr(torch, "compile", trace)
+def test_unequal_parts_of_an_action_trace_as_one_graph(ppo, small, traced):
     envs = toys(ppo, action_space=spaces.MultiDiscrete([2, 5]))
     ppo.train(small(ppo, compile=True, learning_rate=0, optimizer="adam", run_dir="run"), envs)
     assert np.max(envs.built[-1].actions, (0, 1)).tolist() == [1, 4]
@@ -246,9 +248,10 @@ def test_a_value_has_a_gradient_with_respect_to_the_observation(ppo, trained):
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_strided_tensors_become_the_same_bytes_as_arrays(ppo, count):
+def test_strided_tensors_become_rows_that_give_the_same_numbers_back(ppo, count):
     space = spaces.Dict(camera=pixels(37, 37), speed=spaces.Box(0, 1, ()))
-    task = ppo.describe(space, action_space_for(ppo), None)
-    parts = [torch.randint(255, (count, 37, 37)), torch.rand(count, 5)[:, 1]]
-    arrays = ppo.flatten(task, [x.numpy() for x in parts], as_bytes=True)
-    assert_same(ppo.flatten(task, parts, as_bytes=True), torch.from_numpy(arrays))
+    task = describe(ppo.runner, space, action_space_for(ppo), None)
+    task.packs_bytes = True
+    camera, speed = torch.randint(255, (count, 37, 37)), torch.rand(count, 5)[:, 1]
+    rows = torch.cat(task.columns([camera, speed]), 1)
+    assert_same(task.split(rows), ([camera.flatten(1).byte()], speed[:, None]))

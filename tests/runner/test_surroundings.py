@@ -5,11 +5,12 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import pytest
 import torch
-from helpers import ROOT, SMALL, assert_same, both, checkpoint, python, refused
+from helpers import ROOT, SMALL, assert_same, both, checkpoint, command, python, refused
 from toys import samplers, toys
 
 
@@ -58,8 +59,9 @@ def test_a_network_that_draws_noise_opens_and_its_seed_repeats(ppo, small, monke
 def test_another_actor_is_refused_where_a_mask_forbids_the_first_action(ppo, small, monkeypatch):
     space = gym.spaces.Dict(x=gym.spaces.Box(0, 1, (2,)), action_mask=gym.spaces.MultiBinary(3))
     ppo.train(small(ppo, run_dir="run", learning_rate=0.1), samplers(space, gym.spaces.Discrete(3)))
-    usual = ppo.Actions.forward
-    monkeypatch.setattr(ppo.Actions, "forward", lambda self, x, obs: usual(self, 2 * x, obs))
+    actions = ppo.runner.script.Actions
+    usual = actions.forward
+    monkeypatch.setattr(actions, "forward", lambda self, x, obs: usual(self, 2 * x, obs))
     with pytest.raises(ppo.RunError, match="saved network differs"):
         ppo.load_agent("run")
 
@@ -100,17 +102,30 @@ def test_a_compile_cache_that_cannot_be_made(ppo):
     Path("file").touch()
     env = {"TORCHINDUCTOR_CACHE_DIR": "file/cache"}
     flags = [*SMALL, "--total-timesteps=1", "--eval-episodes=0"]
-    python(ppo.__file__, *flags, env=env)
-    (line,) = python(ppo.__file__, *flags[1:], env=env, check=False).stderr.splitlines()
+    python(*command(ppo), *flags, env=env)
+    (line,) = python(*command(ppo), *flags[1:], env=env, check=False).stderr.splitlines()
     assert "TORCHINDUCTOR_CACHE_DIR" in line
 
 
 def test_main_prints_to_a_stream_of_text_such_as_a_notebooks():
     code = """
-import contextlib, io, ppo_discrete
+import contextlib, io, ppo_runner.discrete
 with contextlib.redirect_stdout(io.StringIO()) as text:
-    ppo_discrete.main()
+    ppo_runner.discrete.main()
 print(text.getvalue())
 """
     flags = [*SMALL, "--total-timesteps=1", "--eval-episodes=0"]
     assert "on cpu" in python("-c", code, *flags, env={"PYTHONPATH": str(ROOT)}).stdout
+
+
+def test_a_containers_first_process_does_not_report_success_when_it_is_stopped(ppo, small):
+    """The kernel spares process 1 every signal that it has no handler for."""
+    real = signal.raise_signal
+
+    def as_process_1(number):
+        if signal.getsignal(number) != signal.SIG_DFL:
+            real(number)
+
+    with mock.patch("signal.raise_signal", as_process_1), pytest.raises(SystemExit) as raised:
+        ppo.train(small(ppo, run_dir="run"), None, lambda _: as_process_1(signal.SIGTERM))
+    assert raised.value.code == 128 + signal.SIGTERM and checkpoint("run")["global_step"] == 128

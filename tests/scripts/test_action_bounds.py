@@ -35,7 +35,7 @@ def halfway(small, reward, **changes):
     sizes = {"num_envs": 64, "total_timesteps": 64 * 8 * 80, "hidden_sizes": (8,), "gamma": 0}
     args = small(ppo, learning_rate=0.01, anneal_lr=False, run_dir="run", **sizes, **changes)
     ppo.train(args, toys(ppo, reward=reward), lambda x: x["global_step"] >= 64 * 8 * 40)
-    return ppo.load_agent("run").judge([1.0, 7.0], acting=True)[0]
+    return ppo.load_agent("run").policy(torch.tensor([[1.0, 7.0]]))
 
 
 @pytest.mark.parametrize(("fence_coef", "low", "high"), [(1, 0.3, 0.4), (0, 0, 0.15)])
@@ -61,7 +61,7 @@ def test_a_mean_stays_near_the_bound_that_pays_best(small, fence_coef, low, high
 @pytest.mark.parametrize(
     ("high", "given", "right"), [(2, {}, 1), (np.inf, {}, 0), (np.inf, {"fence_coef": 1}, 1)]
 )
-def test_unbounded_actions_have_no_fence_unless_asked(used, high, given, right):
+def test_unbounded_actions_have_no_penalty_unless_asked(used, high, given, right):
     space = gym.spaces.Box(np.float32([-2, -2]), np.float32([2, high]))
     assert used(ppo, toys(ppo, action_space=space), **given)["fence_coef"] == right
 

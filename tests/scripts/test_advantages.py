@@ -12,13 +12,14 @@ def test_advantages_equal_a_plain_sum_within_each_episode(ppo, length):
     rollout.valid[0] = torch.rand(16) < 0.8
     for t in range(1, length):
         rollout.valid[t] = ~(done[t - 1] & rollout.valid[t - 1])
-    rollout.terminated.copy_(done & rollout.valid & (torch.rand(done.shape) < 0.5))
+    terminated = done & rollout.valid & (torch.rand(done.shape) < 0.5)
+    rollout.continues.copy_(~terminated)
     run.advantages()
 
     expected = torch.zeros_like(rollout.advantage)
     for first, env in rollout.valid.nonzero().tolist():
         for t in range(first, length):
-            following = 0 if rollout.terminated[t, env] else rollout.value[t + 1, env]
+            following = 0 if terminated[t, env] else rollout.value[t + 1, env]
             delta = rollout.reward[t, env] + 0.9 * following - rollout.value[t, env]
             expected[first, env] += (0.9 * 0.8) ** (t - first) * delta
             if done[t, env]:
@@ -42,9 +43,9 @@ def test_a_step_after_which_the_opponent_moves_counts_its_future_against_us(ppo)
     run = Rig(ppo, num_envs=1, num_steps=3, gamma=0.9, gae_lambda=0.5, norm_adv=False)
     rollout = run.rollout
     rollout.valid[:3] = True
-    rollout.terminated[2] = True
+    rollout.continues[2] = 0
     rollout.reward[2] = 1
-    rollout.sign[1] = -1
+    rollout.continues[1] = -1
     rollout.value[:3, 0] = torch.tensor([0.1, 0.2, 0.6])
     run.advantages()
     last = 1 - 0.6

@@ -55,19 +55,21 @@ def test_loss(ppo):
     def evaluate_actions(obs, actions):
         with torch.no_grad():
             policy, value = run.networks(obs)
-        actions = actions.reshape(n, -1)
+        actions = actions.reshape(batch.action.shape)
         return value.requires_grad_(), policy.log_prob(actions).detach(), policy.entropy().detach()
 
     peer.policy.evaluate_actions, buffer = evaluate_actions, peer.rollout_buffer
-    buffer.observations[:, 0], buffer.actions[:, 0] = batch.obs, batch.action
+    buffer.observations[:, 0], buffer.actions[:, 0] = batch.obs, batch.action.view(n, -1)
     buffer.log_probs[:, 0], buffer.advantages[:, 0] = batch.log_prob, batch.advantage
     buffer.returns[:, 0], buffer.full = batch.target, True
     peer.train()
     theirs = peer.logger.name_to_value
-    ours = {name: x.mean().item() for name, x in logged.items()}
+    ours = {name: x.float().mean().item() for name, x in logged.items()}
     assert 0.2 < ours["clipfrac"] == pytest.approx(theirs["train/clip_fraction"])
     assert ours["policy_loss"] == pytest.approx(theirs["train/policy_gradient_loss"], abs=1e-5)
     assert 2 * ours["value_loss"] == pytest.approx(theirs["train/value_loss"], abs=1e-5)
     run.learn(torch.arange(9 * 16))  # which notes each row's ratio
-    assert ppo.approx_kl(run.rollout).item() == pytest.approx(theirs["train/approx_kl"], abs=1e-5)
+    assert run.numbers()["losses/approx_kl"].item() == pytest.approx(
+        theirs["train/approx_kl"], abs=1e-5
+    )
     assert total.mean().item() == pytest.approx(theirs["train/loss"], abs=1e-5)

@@ -50,3 +50,25 @@ def test_what_an_edit_changes_between_two_steps_reaches_the_compiled_one(ppo, sm
         for name in ["compiled", "eager", "unedited"]
     )
     assert (compiled - eager).abs().max() < 1e-3 < 0.02 < (unedited - eager).abs().max()
+
+
+@pytest.mark.parametrize(
+    ("start", "edit"),
+    [
+        ("torch.zeros(())", "actor.kept = 0.5 * actor.kept + entropy.detach().mean()"),
+        ("0", "actor.kept += 1"),
+    ],
+    ids=["a tensor is replaced", "a number counts"],
+)
+def test_a_loss_that_keeps_state_in_python_is_refused(ppo, small, traced, start, edit):
+    """A replay would run its kernels, but not its assignment."""
+    term = "    total = policy_loss - args.ent_coef * entropy\n"
+    made = "        self.actions = actions\n"
+    copy = edited(
+        ppo,
+        (made, f"{made}        self.kept = {start}\n"),
+        (term, f"{term}    {edit}\n    total = total * (1 + actor.kept)\n"),
+    )
+    with pytest.raises(copy.RunError, match="learn keeps state in Python.*--no-compile"):
+        copy.train(small(copy, compile=True))
+    assert copy.train(small(copy))["global_step"] == 512

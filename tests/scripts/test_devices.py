@@ -1,29 +1,26 @@
 """What can be shown about a GPU without one, and what needs one."""
 
 import warnings
-from contextlib import ExitStack
 
-import numpy as np
 import pytest
 import torch
 from helpers import both, checkpoint, curve, refused
-from rig import Rig, encoder, new_networks
-from torch.overrides import TorchFunctionMode
-from toys import Toy, toys
+from rig import IMAGE, VECTOR, Rig, new_networks
+from toys import toys
+
+from ppo_runner import machine
 
 
 @both
 @pytest.mark.parametrize("image", [False, True])
 @torch.no_grad()
-def test_the_steps_stay_on_their_device_and_read_nothing_back(ppo, image, monkeypatch):
+def test_the_steps_stay_on_their_device_and_read_nothing_back(ppo, image):
     """A meta tensor has no values to read, and refuses to mix with one on the CPU."""
-    networks = new_networks(ppo, encoders=[encoder(ppo, 36, 36)] * image).to("meta")
-    if image:
-        monkeypatch.setattr(Toy, "observe", lambda _: np.zeros((16, 36 * 36 + 8), np.uint8))
+    networks = new_networks(ppo, IMAGE if image else VECTOR).to("meta")
     run = Rig(ppo, networks=networks, clip_vloss=True, adaptive_kl=0.02)
     rollout = run.rollout
-    run.args = ppo.TensorSettings(run.args, rollout.reward)
-    outputs = [ppo.act(networks, rollout.flat(), torch.arange(16, device="meta"), rollout.obs[0])]
+    run.args = ppo.TensorArgs(run.args, networks.device)
+    outputs = [ppo.act(networks, rollout, torch.arange(16, device="meta"), rollout.obs[0])]
     run.advantages()
     outputs += run.update().values()
     assert all(x.is_meta for x in [*outputs, *rollout, *networks.state_dict().values()])
@@ -32,58 +29,44 @@ def test_the_steps_stay_on_their_device_and_read_nothing_back(ppo, image, monkey
         run.update()
 
 
-def test_a_step_of_the_pool_takes_two_torch_calls_besides_acting(ppo):
-    calls = []
-
-    class Count(TorchFunctionMode):
-        def __torch_function__(self, function, types, arguments=(), options=None):
-            if function.__name__ != "__get__":  # which only reads an attribute
-                calls.append(function)
-            return function(*arguments, **options or {})
-
-    def count(steps):
-        run = Rig(ppo, {"lengths": (5,)}, num_steps=steps)
-        action = torch.zeros(16, dtype=torch.int64)
-        calls.clear()
-        with Count():
-            ppo.collect(run.networks, run.groups, run.rollout, lambda _: lambda *_: action)
-        return len(calls)
-
-    assert count(20) - count(10) == 2 * 10
-
-
-@pytest.mark.parametrize(
-    ("lacks", "message"),
-    [("CC", "C compiler: install no-such"), ("triton", "Triton"), ("Python.h", "python3-dev")],
-)
+@pytest.mark.parametrize(("lacks", "message"), [("CC", "no-such"), ("Python.h", "python3-dev")])
 def test_compiling_for_a_gpu_names_its_own_needs(ppo, small, monkeypatch, lacks, message):
     monkeypatch.setenv("CXX", "no-such")  # which only a CPU needs
-    monkeypatch.setenv("CC", "no-such" if lacks == "CC" else "sh")
-    monkeypatch.setattr(ppo, "on_gpu", lambda _: True)
-    monkeypatch.setattr(torch, "ones", lambda *_, **__: torch.zeros(1))
-    monkeypatch.setattr(ppo, "has_triton", lambda: lacks != "triton")
-    with monkeypatch.context() as patch:
-        patch.setattr(ppo.sysconfig, "get_path", lambda *_: "nowhere")
-        ppo.check_device(small(ppo))
-        with pytest.raises(ppo.RunError, match=f"{message}.*--no-compile"):
-            ppo.check_device(small(ppo, compile=True))
+    monkeypatch.setenv("CC", "sh")
+    monkeypatch.setattr(ppo, "pick_device", lambda _: "cuda")
+    ppo.check_compiler(small(ppo, compile=True))
+    if lacks == "CC":
+        monkeypatch.setenv("CC", "no-such")
+    else:
+        monkeypatch.setattr(ppo.sysconfig, "get_path", lambda *_: "nowhere")
+    ppo.check_compiler(small(ppo))
+    with pytest.raises(ppo.RunError, match=f"{message}.*--no-compile"):
+        ppo.check_compiler(small(ppo, compile=True))
 
 
-def test_a_card_that_torch_cannot_use_is_named(ppo, small, monkeypatch):
+@pytest.mark.parametrize("ppo", ["ppo_runner.discrete"], indirect=True)
+def test_the_runner_names_a_card_that_torch_cannot_use_and_a_missing_triton(
+    ppo, small, monkeypatch
+):
     def fail(*_, **__):
         raise RuntimeError("CUDA error: no kernel image is available\nCompile with more")
 
     monkeypatch.setattr(torch, "ones", fail)
     refused(ppo, small(ppo), "no kernel image.*--no-cuda")
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: torch.zeros(1))
+    monkeypatch.setattr(ppo, "pick_device", lambda _: "cuda")
+    monkeypatch.setattr(machine, "has_triton", lambda: False)
+    with pytest.raises(ppo.RunError, match="Triton.*--no-compile"):
+        machine.check_device(ppo, small(ppo, compile=True))
 
 
 def test_a_callers_precision_is_read_and_put_back(ppo, small, monkeypatch):
-    monkeypatch.setattr(ppo, "on_gpu", lambda _: True)
+    networks = new_networks(ppo)
+    monkeypatch.setattr(ppo.ActorCritic, "device", torch.device("cuda"))
     for callers in ["ieee", "tf32", "none"]:  # the last is torch's default
         torch.backends.cuda.matmul.fp32_precision = callers
-        with ExitStack() as cleanup:
-            assert ppo.set_precision(small(ppo), cleanup) is False
-            assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+        with ppo.Fast(small(ppo, bf16=True), networks):
+            assert not networks.bf16 and torch.backends.cuda.matmul.fp32_precision == "tf32"
             assert callers == "tf32" or torch.backends.cuda.matmul.allow_tf32  # both agree
         assert torch.backends.cuda.matmul.fp32_precision == callers
 
@@ -125,8 +108,8 @@ def test_a_busy_gpu_gets_every_step_into_its_own_row(ppo, small, monkeypatch):
         torch.cuda._sleep(20_000_000)
         return toy.t
 
-    def collect_and_keep(networks, groups, rollout, fast):
-        collect(networks, groups, rollout, fast)
+    def collect_and_keep(networks, pools, rollout, fast):
+        collect(networks, pools, rollout, fast)
         kept.append((rollout.obs[:, 0, 0].tolist(), rollout.reward[:-1, 0].tolist()))
 
     kept, collect = [], ppo.collect

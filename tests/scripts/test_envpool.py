@@ -1,19 +1,22 @@
 """What the trainers rely on in envpool, so that an upgrade that changes it fails loudly."""
 
 import importlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, SMALL, python
+from helpers import SMALL, python
 from rig import SETTINGS
 
 import ppo_continuous
 import ppo_discrete
+import ppo_runner.discrete
+from ppo_runner.machine import load_egl
 
 
-def pools(ppo, env_id, num_envs=4, seed=0, **options):
-    env = ppo.Pools(env_id, num_envs, seed, options)
+def pools(ppo, env_id, num_envs=4, seed=0, stagger=False, **options):
+    env = ppo.build_envs(ppo.Args(env_id=env_id), num_envs, seed, stagger, **options)
     return env, env.reset()[0]
 
 
@@ -34,8 +37,7 @@ def test_several_pools_reproduce_one(ppo, monkeypatch, cores):
     played = []
     for count in (1, cores):
         monkeypatch.setattr(ppo, "cores", lambda count=count: count)
-        env = ppo.Staggered("CartPole-v1", 1025, 0, {"max_episode_steps": 32})
-        env.reset()
+        env, _ = pools(ppo, "CartPole-v1", 1025, stagger=True, max_episode_steps=32)
         assert (len(env.pools) > 1) == (count > 1)
         actions = np.random.default_rng(0).integers(2, size=(40, 1025))
         played.append([env.step(action)[:4] for action in actions])
@@ -57,38 +59,40 @@ def test_only_slow_simulators_share_a_queue(monkeypatch, env_id, envs, cores, th
     ppo = ppo_discrete if env_id == "CartPole-v1" else ppo_continuous
     monkeypatch.setattr(ppo, "cores", lambda: cores)
     env, _ = pools(ppo, env_id, envs)
-    assert [pool.config["num_threads"] for pool, _ in env.pools] == threads
+    assert [pool.config["num_threads"] for pool in env.pools] == threads
 
 
 def test_pools_served_in_turn_fill_their_own_columns(ppo):
     """Replaying the recorded actions in one pool gives the recorded observations."""
-    halves = [ppo.Pools("CartPole-v1", 8, seed, {}) for seed in (0, 8)]
-    networks = ppo.ActorCritic(4, ppo.Actions([2]), (8,))
-    args = ppo.Args(**SETTINGS | {"num_steps": 30})
-    rollout = next(ppo.ppo(args, networks, ppo.Optimizer(networks, muon=False), halves)).rollout
+    args = ppo.Args(**SETTINGS | {"num_steps": 30, "env_id": "CartPole-v1"})
+    halves = [ppo.Envs(partial(ppo.build_envs, args), 8, seed) for seed in (0, 8)]
+    networks = ppo.ActorCritic(args, halves[0].task, ppo.Actions(halves[0].task.actions))
+    with ppo.Fast(args, networks) as fast:
+        optimizer = ppo.Optimizer(networks, args)
+        _, rollout, _ = next(ppo.ppo(args, networks, optimizer, ppo.Schedule(), halves, fast))
     env, first = pools(ppo, "CartPole-v1", 16)
-    steps = [env.step(action[:, 0].numpy())[:3] for action in rollout.action[:-1]]
+    steps = [env.step(action.numpy())[:3] for action in rollout.action[:-1]]
     obs, reward, terminated = zip(*steps, strict=True)
     np.testing.assert_array_equal(rollout.obs, [first, *obs])
     np.testing.assert_array_equal(rollout.reward[:-1], reward)
-    np.testing.assert_array_equal(rollout.terminated[:-1], terminated)
+    np.testing.assert_array_equal(rollout.continues[:-1] == 0, terminated)
 
 
 def test_a_pool_that_resets_in_the_same_step_loses_no_step(rollouts):
     env_id = "Craftax-Classic-Symbolic-AutoReset-v1"
-    ppo_discrete.load_egl()
+    load_egl()
     if env_id not in importlib.import_module("envpool").list_all_envs():
         pytest.skip("needs envpool 1.2.7")
-    (rollout,) = rollouts(ppo_discrete, env_id=env_id, env_kwargs={"max_episode_steps": 3})
+    (rollout,) = rollouts(ppo_runner.discrete, env_id=env_id, env_kwargs={"max_episode_steps": 3})
     assert rollout.valid[:-1].all()
-    assert rollout.terminated[:-1, 0].nonzero().flatten().tolist() == [2, 5]
+    assert (rollout.continues[:-1, 0] == 0).nonzero().flatten().tolist() == [2, 5]
 
 
 def test_training_survives_a_picture_drawn_before_the_first_update():
     """With torch's CUDA build, Triton and Mesa each bring an LLVM of their own."""
     flags = ["--env-id=Hopper-v4", "--env-kwargs", "max_episode_steps", "2", "--capture-video"]
     flags += [*SMALL, "--total-timesteps=1", "--run-dir=run"]
-    done = python(ROOT / "ppo_continuous.py", *flags, check=False)
+    done = python("-m", "ppo_runner.continuous", *flags, check=False)
     if "MuJoCo cannot render" in done.stderr or "does not render" in done.stderr:
         pytest.skip("needs libegl1 and libgl1-mesa-dri")
     assert done.returncode == 0 and Path("run/video.gif").exists()
@@ -102,10 +106,18 @@ def test_environment_i_has_seed_plus_i(ppo):
 
 def test_a_cut_touches_only_its_rows(ppo):
     """Environment 1 is cut by the second step, and starts anew with the third."""
-    envs = [
-        kind("Pendulum-v1", 2, 0, {"max_episode_steps": 32}) for kind in (ppo.Pools, ppo.Staggered)
-    ]
+    envs = [pools(ppo, "Pendulum-v1", 2, 0, x, max_episode_steps=32)[0] for x in (False, True)]
     push = np.ones((2, 1), np.float32)
     plain, cut = ([env.reset(), *[env.step(push) for _ in range(3)]] for env in envs)
     assert cut[2][3].tolist() == [False, True] and cut[3][4]["elapsed_step"].tolist() == [3, 0]
     assert (plain[3][0] == cut[3][0]).all(1).tolist() == [True, False]
+
+
+def test_each_player_of_a_game_gets_its_own_action(ppo):
+    import envpool
+
+    task, actions = "IntersectionMultiAgent-v0", np.int32([0, 0, 0, 2])  # two games of two
+    theirs = envpool.make_gymnasium(task, num_envs=2, seed=0, num_threads=1)
+    theirs.reset()
+    ours, _ = pools(ppo, task, 2, num_threads=1)
+    np.testing.assert_array_equal(*(x.step(actions)[4]["players"]["speed"] for x in (ours, theirs)))

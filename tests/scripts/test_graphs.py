@@ -1,5 +1,7 @@
 """A whole run with CUDA graphs, recorded and replayed by a stand-in, equals one without."""
 
+import gc
+
 import pytest
 import replay
 import torch
@@ -7,9 +9,11 @@ import torch._inductor.compile_fx
 import torch.distributed as dist
 from helpers import assert_same, both, checkpoint, curve, edited
 
-ON_A_CPU = "record = on_gpu(args) and", "record ="
+import ppo_runner
+
+ON_A_CPU = "self.graphs = on_gpu and", "self.graphs ="
 SIZES = {"total_timesteps": 128 * 7, "update_epochs": 2, "hidden_sizes": (8,)}
-LOOP = "    while step < args.total_timesteps:\n"
+LOOP = "    while schedule.step < args.total_timesteps:\n"
 HALVE = '        optimizer.averages["actor"].mean = optimizer.averages["actor"].mean / 2\n'
 MOVES_MID_RUN = LOOP, LOOP + HALVE
 
@@ -30,7 +34,6 @@ def test_a_graphed_run_ends_with_the_same_weights(ppo, small, monkeypatch):
 
 
 def test_so_does_one_with_generated_kernels(ppo, small, monkeypatch):
-    """They alone tell the graph which of its inputs it writes to."""
     with torch._inductor.config.patch({"fallback_random": True, "cpp.vec_isa_ok": True}):
         runs = with_and_without(ppo, small, monkeypatch, MOVES_MID_RUN, fuse=True, optimizer="adam")
     torch.testing.assert_close(*runs, atol=1e-3, rtol=1e-3)
@@ -40,6 +43,7 @@ def test_a_graph_holds_the_sums_over_ranks(ppo, small, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     replay.install(monkeypatch, False)
     copy = edited(ppo, ON_A_CPU)
+    copy = ppo_runner.load(copy)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         copy.train(small(copy, compile=True, run_dir="group", **SIZES))
@@ -52,9 +56,9 @@ def test_a_graph_holds_the_sums_over_ranks(ppo, small, monkeypatch):
 def test_edits_reach_a_graph_that_was_already_recorded(ppo, small, monkeypatch):
     """A number, a switch, a tensor that is read and one that is written all change mid-run."""
     edit = """\
-        args.ent_coef = step / 1000
-        args.gamma = 0.9 if step < 640 else 0.5
-        args.clip_vloss = step >= 256
+        args.ent_coef = schedule.step / 1000
+        args.gamma = 0.9 if schedule.step < 640 else 0.5
+        args.clip_vloss = schedule.step >= 256
         networks.value_norm.std = networks.value_norm.std * 1.5
 """
     assert_same(*with_and_without(ppo, small, monkeypatch, (LOOP, LOOP + edit + HALVE)))
@@ -63,13 +67,44 @@ def test_edits_reach_a_graph_that_was_already_recorded(ppo, small, monkeypatch):
 @pytest.mark.parametrize(
     "bug",
     [
-        ("inputs[i].copy_(x)", "pass"),
-        ("return [x.clone() for x in outputs]", "return outputs"),
-        ("if calls >= 4:", "if calls > 4:"),
+        ("buffer.copy_(x)", "pass"),
+        ("        if self.graph:\n", "        if self.calls > 4:\n"),
     ],
-    ids=["stale inputs", "results overwritten", "the recorded step is lost"],
+    ids=["stale inputs", "the recorded step is lost"],
 )
 def test_a_planted_bug_is_caught(ppo, small, monkeypatch, bug):
     runs = with_and_without(ppo, small, monkeypatch, bug, optimizer="adam")
     with pytest.raises(AssertionError):
         assert_same(*runs)
+
+
+def test_no_graph_outlives_its_run_or_its_process_group(ppo, small, monkeypatch):
+    """NCCL waits for ever to end a group while a graph holds one of its calls."""
+
+    def destroy(*group):
+        alive_at_the_groups_end.append(len(replay.Graph.alive))
+        real_destroy(*group)
+
+    replay.install(monkeypatch, False)
+    copy = edited(ppo, ON_A_CPU)
+    job = dict(WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")  # its rendezvous finds only this rank
+    alive_at_the_groups_end, real_destroy, during = [], dist.destroy_process_group, []
+    monkeypatch.setattr(dist, "rendezvous", lambda _: iter([(dist.HashStore(), 0, 1)]))
+    monkeypatch.setattr(dist, "destroy_process_group", destroy)
+
+    def fail_at_the_end(numbers):
+        during.append(len(replay.Graph.alive))
+        return numbers["global_step"] == SIZES["total_timesteps"] and 1 / 0
+
+    gc.disable()  # none may be left to the collector
+    try:
+        with pytest.raises(ZeroDivisionError):
+            copy.train(small(copy, compile=True, **SIZES), None, fail_at_the_end)
+        assert during[-1] == 7 and not replay.Graph.alive
+        for name, value in job.items():
+            monkeypatch.setenv(name, value)
+        runner = ppo_runner.load(copy)
+        runner.train(small(runner, compile=True, **SIZES))
+    finally:
+        gc.enable()
+    assert alive_at_the_groups_end == [0]

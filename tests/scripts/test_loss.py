@@ -55,11 +55,12 @@ def trajectories(ppo, theta):
     for later_states in itertools.product([0, 1], repeat=2):
         states = torch.tensor([0, *later_states]).expand_as(actions)
         out = theta[states.flatten()]
-        policy = ppo.Policy(*[out[:, None]] if discrete else [out[:, :1], out[:, 1:] / 4])
+        policy = ppo.Policy(*[out] if discrete else [out[:, :1], out[:, 1:] / 4])
         to_one = 0.5 + 0.4 * torch.sin(actions[:, :2].double() - 0.5)
         moves = to_one.where(states[:, 1:] == 1, 1 - to_one).prod(1) * width**3
         returns = (torch.cos(actions.double() + states) + 2 * states).sum(1)
-        paths.append((policy.log_prob(actions.reshape(-1, 1)).view(-1, 3), moves, returns))
+        taken = actions.flatten() if discrete else actions.reshape(-1, 1)
+        paths.append((policy.log_prob(taken).view(-1, 3), moves, returns))
     return [torch.cat(column) for column in zip(*paths, strict=True)]
 
 
@@ -96,15 +97,15 @@ def test_the_product_of_ratios_gives_the_new_policys_return(ppo):
 def test_samples_and_entropy_follow_the_distribution(ppo):
     out = torch.tensor([[0.5, -1.0, 0.0]]).expand(40_000, 3)
     if ppo.SCRIPT == "ppo_discrete":
-        policy, reference = (
-            ppo.Policy(out[:, None]),
-            torch.distributions.Categorical(logits=out[:, None]),
-        )
+        policy = ppo.Policy(out)
+        reference = torch.distributions.Categorical(logits=out[:, None])
     else:
         policy = ppo.Policy(out, out[0])
         reference = torch.distributions.Normal(out, out.exp())
     action = policy.sample()
-    torch.testing.assert_close(policy.log_prob(action), reference.log_prob(action).sum(1))
+    torch.testing.assert_close(
+        policy.log_prob(action), reference.log_prob(action.view(40_000, -1)).sum(1)
+    )
     torch.testing.assert_close(policy.entropy(), reference.entropy().sum(1))
     assert abs(policy.log_prob(action).mean() + policy.entropy()[0]) < 0.02
 

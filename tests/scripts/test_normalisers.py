@@ -82,7 +82,7 @@ def test_a_run_gives_a_constant_feature_the_value_zero(ppo, small):
 def test_moving_the_value_normaliser_leaves_the_values_alone(ppo):
     def values_after(targets):
         run.rollout.target.copy_(targets)
-        ppo.update_value_normaliser(networks, run.rollout)
+        networks.critic.rescale(networks.value_norm, run.rollout)
         return networks.value_norm.undo(networks(obs)[1])
 
     run, obs = Rig(ppo).fill(), torch.randn(50, 2)

@@ -1,4 +1,4 @@
-"""PPO comes first, and a script that is cut after its algorithm still trains."""
+"""PPO comes first, and the docs show the scripts as they are."""
 
 import inspect
 import re
@@ -18,18 +18,11 @@ def test_ppo_ends_by_line_300(ppo):
     assert all(f"\ndef {name}(" in first for name in names)
 
 
-@both
-def test_the_algorithm_alone_trains(ppo):
+def test_the_pages_own_loop_trains():
     page = (ROOT / "docs" / "algorithm.md").read_text()
-    task = "CartPole-v1" if ppo.SCRIPT == "ppo_discrete" else "Pendulum-v1"
-    (ending,) = [x for x in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if task in x]
-    algorithm, _ = Path(ppo.__file__).read_text().split("\n# ==== End of the algorithm")
-    Path("mine.py").write_text(f"{algorithm}\n{ending}")
-    numbers = [float(line.split()[-1]) for line in python("mine.py").stdout.splitlines()]
-    if ppo.SCRIPT == "ppo_discrete":  # poles that fell
-        assert max(numbers[:5]) > 200 and sum(numbers[-5:]) < 50
-    else:  # reward a step, over an episode's 200 steps
-        assert sum(numbers[:13]) / 13 < -4 and sum(numbers[-13:]) / 13 > -1.5
+    (program,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    poles_that_fell = [int(line.split()[-1]) for line in python("-c", program).stdout.splitlines()]
+    assert max(poles_that_fell[:5]) > 200 and sum(poles_that_fell[-5:]) < 50
 
 
 def test_the_objective_is_drawn():

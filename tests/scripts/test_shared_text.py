@@ -1,14 +1,15 @@
 """The two scripts are one text, but for a few marked blocks."""
 
+import ast
+import re
 import shutil
+import sys
+import tomllib
 from pathlib import Path
 
 import carry
 import pytest
 from helpers import ROOT, python
-
-import ppo_continuous
-import ppo_discrete
 
 
 def pieces(folder):
@@ -28,7 +29,7 @@ def test_one_command_carries_a_change_and_loses_nothing():
         shutil.copy(ROOT / name, ".")
     source, target = map(Path, carry.TWINS)
     old, new = "total = policy_loss -", "total = 2 * policy_loss -"
-    source.write_text(source.read_text().replace(old, new).replace("= Tanh", "= nn.ReLU"))
+    source.write_text(source.read_text().replace(old, new).replace("x.tanh()", "x.relu()"))
     assert pieces(".")[0][0] != pieces(".")[1][0]
     python(carry.__file__, source)
     original = (ROOT / target).read_text()
@@ -40,10 +41,16 @@ def test_one_command_carries_a_change_and_loses_nothing():
             carry.main(words)
 
 
-def test_the_public_surface():
-    assert ppo_discrete.__all__ == ppo_continuous.__all__
-    names = "Args RunError build_envs load_agent parse recall train training"
-    assert ppo_discrete.__all__ == names.split()
+def test_a_script_imports_only_what_requirements_txt_lists():
+    """So a copy needs nothing from this repository, and none of the runner's libraries."""
+    listed = set(re.findall(r"^\w+", (ROOT / "requirements.txt").read_text(), re.MULTILINE))
+    for name in carry.TWINS:
+        nodes = list(ast.walk(ast.parse((ROOT / name).read_text())))
+        modules = [x.name for node in nodes if isinstance(node, ast.Import) for x in node.names]
+        modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+        assert {x.partition(".")[0] for x in modules} - sys.stdlib_module_names <= listed
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert set((ROOT / "requirements.txt").read_text().split()) < set(project["dependencies"])
 
 
 def test_importing_has_no_side_effects():
@@ -51,7 +58,7 @@ def test_importing_has_no_side_effects():
 import os, signal, torch
 state = lambda: (signal.getsignal(2), torch.get_num_threads(), torch.get_rng_state().tolist())
 before = state()
-import ppo_continuous, ppo_discrete
+import ppo_continuous, ppo_discrete, ppo_runner.continuous, ppo_runner.discrete
 assert state() == before
 """
     assert not python("-c", code, env={"PYTHONPATH": str(ROOT)}).stdout

@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 from helpers import assert_same, checkpoint, edited
+from rig import new_networks
 
 TERM = "    total = policy_loss - args.ent_coef * entropy\n"
 STATE = "        state = networks.encode(batch.obs)  # s, as both networks read it\n"
@@ -13,16 +14,16 @@ NORM = "        self.value_norm = Normaliser(1)  # so that rewards of any size a
 
 @pytest.fixture
 def weights(small, monkeypatch):
-    """Trains with this many threads. Returns the weights, and how often a second thread ran."""
+    """Trains with this many threads. Returns the weights, and the steps of a second thread."""
 
     def run(ppo, threads, compile=True, **changes):
-        def added_up(logs):
+        def note(replay, *tensors):
             elsewhere.append(threading.current_thread() is not threading.main_thread())
-            return usual(logs)
+            return usual(replay, *tensors)
 
-        elsewhere, usual = [], ppo.added_up
+        elsewhere, usual = [], ppo.Replay.__call__
         with monkeypatch.context() as patch:
-            patch.setattr(ppo, "added_up", added_up)
+            patch.setattr(ppo.Replay, "__call__", note)
             patch.setattr(ppo, "cores", lambda: threads)
             torch.set_num_threads(threads)
             rest = {"hidden_sizes": (8,), "num_minibatches": 4, "learning_rate": 0.003}
@@ -33,27 +34,21 @@ def weights(small, monkeypatch):
     return run
 
 
-@pytest.fixture
-def traced(monkeypatch):
-    """Runs what torch.compile traced as it is, which is much quicker to start than C++."""
-    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *_: graph.forward)
-
-
 def close(first, second):
     torch.testing.assert_close(first, second, atol=2e-4, rtol=1e-3)
 
 
 def test_generated_code_gives_the_same_weights_on_two_threads_and_repeats(ppo, weights):
-    first, epochs = weights(ppo, 2)
-    assert epochs == 4 * 4
+    first, steps = weights(ppo, 2)
+    assert steps == 4 * 4 * 4 - 1  # the first step is not compiled
     assert_same(weights(ppo, 2)[0], first)
     close(weights(ppo, 2, compile=False)[0], first)
 
 
 def test_one_thread_takes_both_networks_in_one_step(ppo, weights, traced):
     copy = edited(ppo)
-    one, epochs = weights(copy, 1)
-    assert epochs == 0
+    one, steps = weights(copy, 1)
+    assert steps == 0
     close(weights(copy, 2)[0], one)
 
 
@@ -64,8 +59,8 @@ def test_a_seed_repeats_when_both_losses_draw_noise(ppo, weights, traced):
         (TERM, TERM + "    total = total + torch.randn_like(total) * log_prob\n"),
         (value, value + "    value = value + torch.randn_like(value)\n"),
     )
-    first, epochs = weights(copy, 2)
-    assert epochs == 0
+    first, steps = weights(copy, 2)
+    assert steps == 0
     assert_same(weights(copy, 2)[0], first)
 
 
@@ -74,17 +69,16 @@ def test_a_seed_repeats_when_both_losses_draw_noise(ppo, weights, traced):
     [
         [
             (NORM, NORM + "        self.gain = nn.Parameter(torch.ones(()))\n"),
-            (STATE, STATE + "        state = State(state.inputs * networks.gain, state.vector)\n"),
+            (STATE, STATE + "        state = State(state.features * networks.gain, None)\n"),
         ],
         [(NORM, NORM + "        self.critic.layers = self.actor.layers\n")],
-        [("FULLGRAPH = True", "FULLGRAPH = False")],
     ],
-    ids=["a weight of neither", "a weight of both", "not one graph"],
+    ids=["a weight of neither", "a weight of both"],
 )
 def test_what_makes_them_learn_as_one(ppo, weights, traced, edits):
     copy = edited(ppo, *edits)
-    compiled, epochs = weights(copy, 2)
-    assert epochs == 0 and compiled.get("networks.gain", 0) != 1
+    compiled, steps = weights(copy, 2)
+    assert steps == 0 and compiled.get("networks.gain", 0) != 1
     close(compiled, weights(copy, 2, compile=False)[0])
 
 
@@ -94,24 +88,43 @@ def test_a_loss_that_reads_the_other_network_is_not_threaded(ppo, weights, trace
     assert weights(edited(ppo, (line, line + edit)), 2)[1] == 0
 
 
-@pytest.mark.parametrize(
-    "edit",
-    [
-        "    actor.ema = 0.5 * actor.ema + entropy.mean().detach()\n",
-        "    actor.ema.add_(0.1)\n",
-    ],
-    ids=["rebound", "in place"],
-)
-def test_state_that_a_loss_keeps_moves_at_every_step(ppo, weights, traced, edit):
-    seen = "        self.seen = seen\n"
-    ema = seen, seen + "        self.ema = Buffer(torch.zeros(()))\n"
-    copy = edited(ppo, ema, (TERM, TERM + edit + "    total = total - actor.ema * entropy\n"))
-    close(weights(copy, 2)[0], weights(copy, 2, compile=False)[0])
+def test_state_that_a_loss_changes_in_place_moves_at_every_step(ppo, weights, traced):
+    made = "        self.actions = actions\n"
+    mean = made, made + "        self.mean = nn.Buffer(torch.zeros(()))\n"
+    edit = "    actor.mean.add_(0.1)\n    total = total - actor.mean * entropy\n"
+    copy = edited(ppo, mean, (TERM, TERM + edit))
+    compiled, steps = weights(copy, 2)
+    assert steps > 0 and compiled["networks.actor.mean"] == pytest.approx(6.4)
+    close(compiled, weights(copy, 2, compile=False)[0])
+
+
+def test_a_rate_that_adapts_at_each_minibatch_does_not_race(ppo, weights, traced):
+    edit = """\
+        if "actor" in learners:
+            kl = losses[0].logged["approx_kl"].detach().mean()
+            optimizer.learning_rate.mul_(torch.where(kl > 1e-4, 0.9, 1.1))
+"""
+    line = "        record(log, rollout, rows, losses)\n"
+    copy = edited(ppo, (line, line + edit))
+    compiled, steps = weights(copy, 2)
+    assert steps == 0
+    close(compiled, weights(copy, 2, compile=False)[0])
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_an_edit_of_run_epoch_takes_effect(ppo, weights, traced, threads):
+    copy = edited(
+        ppo, ("        for rows in minibatches:\n", "        for rows in minibatches[::2]:\n")
+    )
+    close(weights(copy, threads)[0], weights(copy, threads, compile=False)[0])
+    assert checkpoint("run0")["optimizer"]["averages.critic.steps"] == 1 + 4 * 4 * 2
 
 
 @pytest.mark.parametrize(("sizes", "threads"), [((8,), 1), ((2048, 2048), 4)])
-def test_only_a_large_network_takes_all_the_cores(ppo, small, monkeypatch, sizes, threads):
+def test_only_a_large_network_takes_all_the_cores(ppo, monkeypatch, sizes, threads):
     monkeypatch.setattr(ppo, "cores", lambda: 4)
     torch.set_num_threads(4)
-    with ppo.training(small(ppo, hidden_sizes=sizes, compile=True)):
+    args = ppo.Args(num_envs=16, num_steps=8, num_minibatches=2, hidden_sizes=sizes)
+    task = new_networks(ppo).task
+    with ppo.Fast(args, ppo.ActorCritic(args, task, ppo.Actions(task.actions))):
         assert torch.get_num_threads() == threads

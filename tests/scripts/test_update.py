@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import assert_same, both, checkpoint, curve, edited
-from rig import Rig, encoder, new_networks
+from rig import IMAGE, VECTOR, Rig, new_networks
 
 
 @pytest.mark.parametrize("bf16", [False, True])
@@ -95,25 +95,30 @@ def test_a_clipped_value_gains_nothing_beyond_the_range(ppo):
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_only_a_shared_encoder_gets_the_critics_gradient_from_the_first_step(ppo, shared):
-    networks = ppo.ActorCritic(2, ppo.Actions([3]), (8,), [encoder(ppo, 36, 36)] * shared)
-    obs = torch.rand(2, 2 + 36 * 36 * shared, requires_grad=True)
+    networks = new_networks(ppo, IMAGE if shared else VECTOR, spread_values=False)
+    obs = torch.rand(2, networks.task.obs_size, requires_grad=True)
     assert torch.autograd.grad(networks(obs)[1].sum(), obs)[0].any() == shared
+
+
+def orthogonalised(ppo, matrices, **options):
+    """Muon's steps, without the factor that gives them the size of Adam's."""
+    return [x / (0.2 * max(x.shape) ** 0.5) for x in ppo.muon_step(matrices, **options)]
 
 
 @pytest.mark.parametrize("shape", [(8, 32), (32, 8), (2, 64)])
 def test_orthogonalising_keeps_the_directions_and_evens_their_lengths(ppo, shape):
     u, _, v = torch.linalg.svd(torch.randn(shape), full_matrices=False)
-    lengths = u.T @ ppo.orthogonalise([u * torch.logspace(0, -2, min(shape)) @ v])[0] @ v.T
+    lengths = u.T @ orthogonalised(ppo, [u * torch.logspace(0, -2, min(shape)) @ v])[0] @ v.T
     torch.testing.assert_close(lengths, lengths.diag().diag(), atol=1e-3, rtol=0)
     assert 0.6 < lengths.diag().min() < lengths.diag().max() < 1.25
-    assert not ppo.orthogonalise([torch.zeros(shape)])[0].any()
+    assert not orthogonalised(ppo, [torch.zeros(shape)])[0].any()
 
 
 def test_a_matrix_is_orthogonalised_alike_in_any_batch_and_nearly_so_in_bfloat16(ppo):
     matrices = [torch.randn(shape) for shape in [(64, 4), (2, 64), (64, 64), (96, 200), (30, 7)]]
-    alone = [ppo.orthogonalise([x])[0] for x in matrices]
-    torch.testing.assert_close(ppo.orthogonalise(matrices), alone, atol=1e-4, rtol=0)
-    for coarse, fine in zip(ppo.orthogonalise(matrices, bf16=True), alone, strict=True):
+    alone = [orthogonalised(ppo, [x])[0] for x in matrices]
+    torch.testing.assert_close(orthogonalised(ppo, matrices), alone, atol=1e-4, rtol=0)
+    for coarse, fine in zip(orthogonalised(ppo, matrices, bf16=True), alone, strict=True):
         assert coarse.dtype == torch.float32 and (coarse - fine).norm() < 0.1 * fine.norm()
 
 
@@ -122,6 +127,7 @@ def holding(weights):
     networks = torch.nn.Module()
     networks.actor = torch.nn.ParameterList(weights)
     networks.critic = torch.nn.Module()
+    networks.bf16 = False
     networks.value_norm = SimpleNamespace(mean=torch.zeros(1))
     return networks
 
@@ -133,7 +139,7 @@ def test_muon_moves_each_matrix_as_torchs_does_and_a_convolution_as_its_filters(
     theirs = [torch.zeros(shape).flatten(1) for shape in shapes]
     options = {"weight_decay": 0, "momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"}
     reference = torch.optim.Muon(theirs, 0.01, **options)
-    optimizer = ppo.Optimizer(ours, muon=True)
+    optimizer = ppo.Optimizer(ours, ppo.Args())
     optimizer.learning_rate.fill_(0.01)
     for _ in range(3):
         for scale, weight in enumerate(theirs):
@@ -148,11 +154,11 @@ def test_muon_moves_each_matrix_as_torchs_does_and_a_convolution_as_its_filters(
 @pytest.mark.parametrize(("split_above", "rows"), [(2**20, 128), (float("inf"), 300)])
 def test_muon_moves_a_very_large_matrix_as_blocks_of_rows(ppo, split_above, rows):
     gradient = torch.randn(300, 3500)
-    optimizer = ppo.Optimizer(holding([torch.zeros_like(gradient)]), muon=True)
+    optimizer = ppo.Optimizer(holding([torch.zeros_like(gradient)]), ppo.Args())
     optimizer.split_above = split_above
     optimizer.learning_rate.fill_(1)
     optimizer.step({"actor": gradient.flatten()})
-    right = torch.cat([ppo.orthogonalise([x])[0] for x in gradient.split(rows)])
+    right = torch.cat([orthogonalised(ppo, [x])[0] for x in gradient.split(rows)])
     (weight,) = optimizer.weights["actor"]
     torch.testing.assert_close(weight, -0.2 * 3500**0.5 * right, atol=1e-3, rtol=0)
 
@@ -188,19 +194,19 @@ def test_the_same_seed_gives_the_same_weights_with_or_without_evaluation(ppo, sm
 def test_the_compiled_form_of_tanh_has_its_value_and_its_slope(ppo, monkeypatch):
     monkeypatch.setattr(torch.compiler, "is_dynamo_compiling", lambda: True)
     x = torch.linspace(-20, 20, 4001, requires_grad=True)
-    outputs = [ppo.Tanh()(x), x.tanh()]
+    outputs = [ppo.Activation()(x), x.tanh()]
     assert 0 < (outputs[0] - outputs[1]).abs().max() < 1e-5
     slopes = [torch.autograd.grad(y.sum(), x) for y in outputs]
     torch.testing.assert_close(*slopes, atol=2e-5, rtol=0)
 
 
-def test_training_does_not_depend_on_what_is_logged(ppo, small):
-    line = '    logged["clipfrac"] = ('
+def test_training_does_not_depend_on_the_other_logged_numbers(ppo, small):
     silent = edited(
         ppo,
-        (line, "    logged = {}\n    _ = ("),
+        ('{"policy_loss": policy_loss, "entropy": entropy}', "{}"),
+        ('logged["clipfrac"] =', "_ ="),
+        ('logged["old_approx_kl"] =', "_ ="),
         ('{"value_loss": value_loss}', "{}"),
-        ('"losses/approx_kl": kl', '"kl": kl'),
     )
     for script, name in [(ppo, "usual"), (silent, "silent")]:
         script.train(small(script, run_dir=name, target_kl=1e-3))
