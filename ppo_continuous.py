@@ -2,6 +2,12 @@
 
 python ppo_continuous.py                            # Pendulum-v1
 python ppo_continuous.py --env-id HalfCheetah-v4    # any task with one Box of actions
+
+It needs torch, envpool, gymnasium, tensorboard, tyro, tqdm, pydantic, optree and joblib.
+
+Rarer needs, such as masks of legal moves, video and several GPUs, are met by "the runner": the
+package ppo_runner, from the same repository. Its command ppo-continuous can also run a copy of
+this file that you have edited. Where this file cannot train a task rightly, it says so.
 """
 
 from __future__ import annotations
@@ -10,7 +16,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Any, Literal, NamedTuple, get_type_hints
 
 import numpy as np
@@ -38,9 +44,12 @@ from torch import Tensor, nn
 
 @dataclasses.dataclass(kw_only=True)
 class Args:
-    """Train a policy with PPO. Where a default is None, the usual value is given in its comment."""
+    """Train a policy with PPO. For a setting that is None, `with_defaults` chooses a value.
 
-    # <<< This block differs between ppo_discrete.py and ppo_continuous.py.
+    Its comment gives the usual one. Images, and a few other tasks, get others.
+    """
+
+    # <<< From here to >>>, the code is particular to continuous actions.
     env_id: str | None = None  # envpool's name, or module:Name-v0 for Gymnasium. Usually Pendulum
     num_envs: int | None = None  # environments that play in parallel. Usually 1024
     num_steps: int | None = None  # steps of each environment in a batch. Usually 16
@@ -80,8 +89,9 @@ class Args:
     evaluate: str | None = None  # score the policy in this folder, without training
 
     def __new__(cls, *_: Any, **given: Any) -> Any:
+        # A dataclass cannot tell `seed=1` from its default, but a resume must: so note the names.
         args: Any = super().__new__(cls)
-        args.given_names = set(given)  # on a resume, these settings override the saved ones
+        args.given_names = set(given)
         return args
 
 
@@ -97,7 +107,7 @@ def ppo(
     """The training loop. It yields after each iteration, so that its caller can log and save."""
     rollout = allocate_rollout(networks, pools, args.num_steps)  # once, on the networks' device
     log: Log = {}  # what the losses report about each row of the rollout
-    args = TensorArgs(args, networks.device)  # a coefficient can then change without recompiling
+    args = TensorArgs(args, networks.device)  # so that you can anneal a coefficient cheaply
     while schedule.step < args.total_timesteps:
         schedule.set_learning_rate(optimizer, args)
         collect(networks, pools, rollout, fast)  # 1. play π, which from here on is π_old
@@ -115,14 +125,15 @@ def ppo(
 class Rollout(NamedTuple):
     """A batch of experience. Each tensor has the shape (steps + 1, envs, ...).
 
-    A row is one step of one environment. It is `valid` if it is a real step of play. The last
-    step's rows are not, nor is a step that an environment spends on its reset, whose obs is the
-    ended episode's final state. Both only give V(s') to the row before. For a two-step episode:
+    A row is one step of one environment, and is `valid` if it is a real step of play. After an
+    episode ends, the environment spends one step on its reset and ignores the action. That row's
+    obs is the episode's final state. It is not valid, and neither are the rows of the extra last
+    step: both are there only to give V(s') to the row before. For an episode of two steps:
 
-        obs                                 s0   s1   final   s0 of the next episode
-        valid                               1    1    0       1
-        continues, if it was won or lost    1    0    1       1     so s1 ignores V(final)
-        continues, if its time ran out      1    1    1       1     so s1 counts on V(final)
+        obs                                       s0   s1   final   s0 of the next episode
+        valid                                     1    1    0       1
+        continues, if the episode terminated      1    0    1       1     so s1 ignores V(final)
+        continues, if a time limit truncated it   1    1    1       1     so s1 counts on V(final)
     """
 
     obs: Tensor  # s
@@ -130,7 +141,7 @@ class Rollout(NamedTuple):
     log_prob: Tensor  # log π_old(a|s)
     value: Tensor  # V(s) when the step was played
     reward: Tensor  # r
-    continues: Tensor  # 0 if this step won or lost the game, so that no more reward can come
+    continues: Tensor  # 0 if this step terminated the episode, so that no more reward can come
     valid: Tensor  # other rows stay in, so that shapes never change, but they count for nothing
     advantage: Tensor  # A, how much better the action did than V(s) expected
     target: Tensor  # what V(s) should have been
@@ -144,12 +155,14 @@ def collect(networks: ActorCritic, pools: Sequence[Envs], rollout: Rollout, fast
     """Play π in every environment, and fill the rollout. Episodes go on from the last call."""
     steps = len(rollout.obs) - 1
     device = networks.device
+    # rows[t, i] has the row numbers of pool i's environments at step t.
     rows = torch.arange(rollout.valid.numel(), device=device).view(steps + 1, len(pools), -1)
     act_step = fast.compile(partial(act, networks, rollout))
     outcomes = []
     with torch_threads(1):  # leave the other cores to the environments
         for t in range(steps + 1):
-            for i, pool in enumerate(pools):  # while π picks actions for one pool, the other steps
+            # There are usually two pools. While π picks actions for one, the other simulates.
+            for i, pool in enumerate(pools):
                 if t > 0:
                     outcomes.append(pool.recv())  # wait for the step, which renews pool.obs
                 action = act_step(rows[t, i], pool.obs.to(device, non_blocking=True))
@@ -180,7 +193,8 @@ def estimate_advantages(rollout: Rollout, args: Args) -> None:
     credit for later δ. A larger λ reaches further ahead, which relies less on V, but is noisier.
     """
     discount = args.gamma * rollout.continues
-    next_value = torch.where(rollout.continues == 0, 0, rollout.value.roll(-1, dims=0))  # V(s')
+    # V(s') is the next step's value. The last step wraps round to the first, but is not valid.
+    next_value = torch.where(rollout.continues == 0, 0, rollout.value.roll(-1, dims=0))
     td_error = torch.where(rollout.valid, rollout.reward + discount * next_value - rollout.value, 0)
     decay = discount * args.gae_lambda * rollout.valid  # the sum stops where an episode does
     advantage = rollout.advantage  # that of the last step stays 0
@@ -199,7 +213,7 @@ def update(
     networks: ActorCritic, optimizer: Optimizer, rollout: Rollout, log: Log, args: Args, fast: Fast
 ) -> None:
     """Learn from the rollout, in several passes over shuffled minibatches."""
-    fast.run(networks.critic.rescale, networks.value_norm, rollout)  # V learns in standard units
+    fast.run(networks.critic.rescale, networks.value_norm, rollout)  # V's targets get standardised
     if args.adaptive_kl:
         fast.run(set_pace, optimizer, rollout)  # slow the actor if the advantages are only noise
     gradient_step = partial(learn, networks, optimizer, rollout, log, args)
@@ -208,7 +222,9 @@ def update(
         run_epoch(gradient_step, minibatches, log, fast)  # one step on each minibatch
         if args.target_kl and moments(log["approx_kl"], rollout.valid)[0] > args.target_kl:
             break
-    fast.run(networks.update_obs_norm, rollout, optimizer.pace)  # last, since it changes π
+    # Observations get standardised too. New statistics change π, so any sooner they would have
+    # moved the ratios away from 1.
+    fast.run(networks.update_obs_norm, rollout, optimizer.pace)
 
 
 def learn(
@@ -218,9 +234,13 @@ def learn(
     log: Log,
     args: Args,
     rows: Tensor,
-    learners: Sequence[str] = ("actor", "critic", "shared"),  # or one alone, on its own thread
+    learners: Sequence[str] = ("actor", "critic", "shared"),
 ) -> None:
-    """Take one gradient step on these rows of the rollout."""
+    """Take one gradient step on these rows of the rollout.
+
+    `learners` are the groups of weights to train: the actor's, the critic's, and those of an image
+    encoder that both share. On a CPU, the actor and the critic may each get a call of their own.
+    """
     batch = minibatch(rollout, rows, networks.value_norm)  # standardises `value` and `target`
     with torch.enable_grad():
         state = networks.encode(batch.obs)  # s, as both networks read it
@@ -265,7 +285,8 @@ def objective(log_prob: Tensor, ratio: Tensor, advantage: Tensor, args: Args) ->
     """What the actor maximises, for each row. Each method cures a fault of the one before."""
     if args.algorithm == "actor_critic":
         # Raising A·log π makes actions with A > 0 likelier, and the others rarer. It assumes that
-        # the present π chose them, which stops being true as π learns. So its default is 1 epoch.
+        # the present π chose them, which stops being true as π learns. So it defaults to 1 epoch,
+        # and to λ = 0, which makes A the classic one-step δ.
         return log_prob * advantage
     if args.algorithm == "importance_sampling":
         # At ratio 1 this has the same gradient. As π moves, the ratio corrects for samples that
@@ -328,7 +349,8 @@ class ActorCritic(nn.Module):
         samples = rollout.valid[:-1].numel()
         size = math.ceil(samples / count)
         shuffled = torch.randperm(size * count, device=self.device)
-        return shuffled.clamp(max=samples).split(size)  # spare places get a row that is not valid
+        # Row number `samples` pads the parts. It is of the extra last step, so the loss ignores it.
+        return shuffled.clamp(max=samples).split(size)
 
 
 class State(NamedTuple):
@@ -339,9 +361,10 @@ class State(NamedTuple):
 class Actor(nn.Module):
     def __init__(self, args: Args, features: int, visible: slice, actions: Actions):
         super().__init__()
-        self.visible = visible  # the features that it reads: all, unless some are for V alone
+        self.visible = visible  # all features, unless the runner keeps some for the critic alone
         self.actions = actions
-        sizes = [len(range(features)[visible]), *args.hidden_sizes]
+        first, stop, _ = visible.indices(features)
+        sizes = [stop - first, *args.hidden_sizes]
         self.layers = mlp(*sizes)
         # Small weights make π start almost the same in every state.
         self.head = initialised(Linear(sizes[-1], actions.outputs), gain=0.01)
@@ -362,16 +385,23 @@ class Critic(nn.Module):
         return self.head(run_hidden(self.layers, state.features)).squeeze(1)
 
     def rescale(self, norm: Normaliser, rollout: Rollout) -> None:
-        """Fit `norm` to the targets, and adjust the head to keep V (PopArt, arXiv:1602.07714)."""
-        weight = self.head.weight * norm.std  # the head, in the reward's own units
+        """Update `norm`, by which the critic's targets are standardised.
+
+        That would change what its outputs mean. So adjust its last layer to keep its predictions,
+        in the reward's own units, as they were (PopArt, arXiv:1602.07714).
+        """
+        weight = self.head.weight * norm.std
         bias = norm.undo(self.head.bias)
-        trained = norm.batches > 0  # if not, a bias of 0 starts V near the targets' mean
+        trained = norm.batches > 0  # an untrained V keeps its bias of 0, so it starts at the mean
         norm.update(rollout.target, rollout.valid)
         self.head.weight.copy_(torch.where(norm.std > 0, weight / norm.std, 0))
         self.head.bias.copy_(torch.where(trained, norm(bias), 0))
 
 
-# <<< This block differs between ppo_discrete.py and ppo_continuous.py.
+# <<< From here to >>>, the code is particular to continuous actions.
+HIGHEST_RATE = 0.003  # `Schedule` stops here: at higher rates one update can wreck a solved task
+
+
 class Actions(nn.Module):
     """Turns the actor's outputs into a policy, and its samples into the environment's actions."""
 
@@ -487,9 +517,11 @@ class NatureCNN(nn.Module):
 
     def __init__(self, low: Tensor, high: Tensor, squash: bool = False, pad: bool = True):
         super().__init__()
+        # Channels may stand before or after the height and the width. So view an image as (before,
+        # height, width, after). `as_images` merges the first and the last of these into channels.
         axis = height_axis(low.shape)
-        height, width, *after = low.shape[axis:]
-        self.shape = math.prod(low.shape[:axis]), height, width, math.prod(after)
+        height, width = low.shape[axis : axis + 2]
+        self.shape = math.prod(low.shape[:axis]), height, width, math.prod(low.shape[axis + 2 :])
         self.squash = squash  # an image without bounds, such as one of depths, goes through asinh
         # Other images are scaled, so that each channel's bounds become 0 and 1.
         low = self.as_images(low.reshape(1, -1).float()).amin(dim=(2, 3), keepdim=True)
@@ -512,7 +544,7 @@ class NatureCNN(nn.Module):
         return self.layers(images.contiguous(memory_format=torch.channels_last))  # for speed
 
     def as_images(self, rows: Tensor) -> Tensor:
-        """Rows of pixels as (batch, channels, height, width), on whichever side channels stood."""
+        """Rows of pixels as (batch, channels, height, width)."""
         return rows.unflatten(1, self.shape).movedim(4, 2).flatten(1, 2)
 
 
@@ -566,7 +598,7 @@ def run_epoch(gradient_step: partial, minibatches: Sequence[Tensor], log: Log, f
     if fast.second_thread:
         actor_step = fast.compile(partial(gradient_step, learners=("actor",)))
         critic_step = fast.compile(partial(gradient_step, learners=("critic",)))
-        if actor_step.check(example).cannot_race(critic_step.check(example)):
+        if can_run_in_parallel(actor_step.check(example), critic_step.check(example)):
             critic_done = fast.second_thread.submit(run, critic_step)
             run(actor_step)
             return critic_done.result()
@@ -587,12 +619,13 @@ def mean_gradients(
     losses: list[Loss], valid: Tensor, weights: dict[str, list[Tensor]], learners: Sequence[str]
 ) -> dict[str, Tensor]:
     """For each of these learners, the gradient of the valid rows' mean loss, as one long vector."""
-    # expand_as refuses a loss that has neither one number for each row nor one for all.
+    # A loss has one number for each row, or one for all. `expand_as` fails on any other shape.
     total: Any = sum(torch.where(valid, loss.total.expand_as(valid), 0).sum() for loss in losses)
     names = [name for name in weights if name in learners]
     trained = [weight for name in names for weight in weights[name]]
     gradients = torch.autograd.grad(total, trained, materialize_grads=True)  # 0 for unused weights
     flat = [gradient.detach().flatten() for gradient in gradients]
+    # The count of valid rows goes at the end, so that several processes add up both at once.
     sums = sum_over_processes(torch.cat([*flat, valid.sum().view(1)]))
     mean = sums[:-1] / sums[-1].clamp(min=1)
     sizes = [sum(weight.numel() for weight in weights[name]) for name in names]
@@ -615,10 +648,12 @@ def diagnostics(optimizer: Optimizer, rollout: Rollout, log: Log) -> dict[str, T
     """The numbers for TensorBoard. The losses are means over the last epoch."""
     columns = [rollout.reward, rollout.target, rollout.target - rollout.value, *log.values()]
     means, stds, _ = moments(torch.stack(columns, dim=2), rollout.valid)
-    numbers = {f"losses/{name}": means[i] for i, name in enumerate(log, start=3)}
-    # This is 1 if V predicted its targets exactly, and 0 if it knew nothing.
-    numbers["losses/explained_variance"] = torch.where(stds[1] > 0, 1 - (stds[2] / stds[1]) ** 2, 0)
-    numbers["charts/reward_per_step"] = means[0]
+    mean_reward, _, _, *mean_losses = means
+    _, target_std, error_std, *_ = stds
+    numbers = {f"losses/{name}": x for name, x in zip(log, mean_losses, strict=True)}
+    explained = 1 - (error_std / target_std) ** 2  # 1 if V was exact, and 0 if it knew nothing
+    numbers["losses/explained_variance"] = torch.where(target_std > 0, explained, 0)
+    numbers["charts/reward_per_step"] = mean_reward
     numbers["charts/learning_rate"] = optimizer.learning_rate.clone()
     numbers["charts/actor_pace"] = optimizer.pace.clone()
     return numbers
@@ -651,23 +686,34 @@ class Optimizer(nn.Module):
 
     def step(self, gradients: dict[str, Tensor]) -> None:
         """Move these learners' weights. Each learner's gradients come as one long vector."""
-        moves = []  # each is a weight and its change
-        matrices = []  # for Muon, which takes them together
+        changes = []  # pairs of a weight and what to subtract from it
+        matrices = []  # for Muon, which takes them all at once
         for name, gradient in gradients.items():
             rate = self.learning_rate * self.pace if name == "actor" else self.learning_rate
-            adam_step, momentum = self.averages[name](gradient)
-            stop = 0
-            for whole in self.weights[name]:
-                for weight in whole.split(128) if whole.numel() > self.split_above else [whole]:
-                    start, stop = stop, stop + weight.numel()
-                    if self.muon and weight.ndim > 1 and 1 < len(weight) < weight.numel():
-                        matrices.append((weight, rate, momentum[start:stop].view(len(weight), -1)))
-                    else:
-                        moves.append((weight, rate * adam_step[start:stop].view_as(weight)))
-        steps = muon_step([momentum for _, _, momentum in matrices], self.bf16)
-        for (weight, rate, _), step in zip(matrices, steps, strict=True):
-            moves.append((weight, rate * step.reshape_as(weight)))
-        torch._foreach_sub_(*zip(*moves, strict=True))  # each weight -= its change, in one call
+            weights = self.in_blocks(self.weights[name])
+            sizes = [weight.numel() for weight in weights]
+            adam_steps, momenta = (x.split(sizes) for x in self.averages[name](gradient))
+            for weight, adam_step, momentum in zip(weights, adam_steps, momenta, strict=True):
+                if self.muon and is_matrix(weight):
+                    matrices.append((weight, rate, momentum.view(len(weight), -1)))
+                else:
+                    changes.append((weight, rate * adam_step.view_as(weight)))
+        muon_steps = muon_step([momentum for _, _, momentum in matrices], self.bf16)
+        for (weight, rate, _), step in zip(matrices, muon_steps, strict=True):
+            changes.append((weight, rate * step.reshape_as(weight)))
+        # This is `weight -= change` for each pair, but takes fewer kernels on a GPU.
+        torch._foreach_sub_([weight for weight, _ in changes], [change for _, change in changes])
+
+    def in_blocks(self, weights: list[Tensor]) -> list[Tensor]:
+        blocks: list[Tensor] = []
+        for weight in weights:
+            blocks += weight.split(128) if weight.numel() > self.split_above else [weight]
+        return blocks
+
+
+def is_matrix(weight: Tensor) -> bool:
+    """Whether it has several rows and several columns. A convolution has a row for each filter."""
+    return weight.ndim > 1 and len(weight) > 1 and weight[0].numel() > 1
 
 
 def weights_by_learner(networks: ActorCritic) -> dict[str, list[Tensor]]:
@@ -702,15 +748,18 @@ class Averages(nn.Module):
 
 
 def muon_step(momenta: list[Tensor], bf16: bool = False) -> list[Tensor]:
-    """A few directions dominate a matrix's gradient. Muon's step goes equally far in all."""
-    # A small product costs more to start than to compute, most of all on a GPU. So matrices of
-    # about one size are turned to be wide, padded with zeros, and worked on as one batch.
+    """Replace each momentum by the nearest orthogonal matrix, at the size of Adam's step.
+
+    A few directions dominate a matrix's gradient. This step goes equally far in all of them.
+    """
+    # A small product costs more to start than to compute, most of all on a GPU. So tall matrices
+    # are transposed, and those whose sizes round up to the same multiples form one batch.
     wide = [x.T if x.shape[0] > x.shape[1] else x for x in momenta]
     batches: dict[tuple[int, int], list[int]] = {}
     for i, x in enumerate(wide):
-        grain = 256 if x.is_cuda else 8
-        rough_size = math.ceil(x.shape[0] / grain), math.ceil(x.shape[1] / (16 * grain))
-        batches.setdefault(rough_size, []).append(i)
+        multiple = 256 if x.is_cuda else 8
+        rounded_size = math.ceil(x.shape[0] / multiple), math.ceil(x.shape[1] / (16 * multiple))
+        batches.setdefault(rounded_size, []).append(i)
     steps = list(momenta)
     for indices in batches.values():
         results = orthogonalise([wide[i] for i in indices], bf16)
@@ -738,17 +787,22 @@ def orthogonalise(matrices: list[Tensor], bf16: bool) -> Tensor:
 
 
 def set_pace(optimizer: Optimizer, rollout: Rollout) -> None:
-    """Slow the actor while the advantages may be no more than V's errors.
+    """Set the factor, from 0 to 1, on the actor's learning rate. This is not part of standard PPO.
 
-    Adam and Muon take full steps however faint a gradient is, so noise would undo a learnt policy.
+    Once a task is solved, the advantages are only V's errors. Standardising makes that noise a
+    full-sized signal, which would undo the policy. So slow the actor while they are tiny.
     """
     advantage = rollout.target - rollout.value
-    centre, _, _ = moments(advantage, rollout.valid)
-    distances = torch.stack([advantage - centre, rollout.target], dim=2).abs()
-    (spread, size), _, _ = moments(distances, rollout.valid)
+    mean_advantage, _, _ = moments(advantage, rollout.valid)
+    distances = torch.stack([advantage - mean_advantage, rollout.target], dim=2).abs()
+    (advantage_spread, return_size), _, _ = moments(distances, rollout.valid)
+    # The pace reaches 1 when the advantages are 1% of the returns, and falls quickly below that.
+    by_returns = (100 * advantage_spread / return_size) ** 2
+    # A large constant reward makes real advantages look tiny too. But then the rewards vary, which
+    # V's errors cannot cause. So rewards that vary by 1/30 of the advantages also give a pace of 1.
     _, (reward_spread,), _ = moments(rollout.reward, rollout.valid & (rollout.continues != 0))
-    # Advantages are taken as real once they reach 1% of the returns, or if the rewards vary too.
-    pace = torch.maximum((100 * spread / size) ** 2, 30 * reward_spread / spread)
+    by_rewards = 30 * reward_spread / advantage_spread
+    pace = torch.maximum(by_returns, by_rewards)
     optimizer.pace.copy_(pace.nan_to_num(1).clamp(max=1))
 
 
@@ -769,8 +823,10 @@ class Schedule:
         if args.adaptive_kl and args.learning_rate:
             wanted = args.adaptive_kl * self.annealing(args)
             # KL grows as the rate squared, so a square root would reach the goal at once. But KL
-            # is noisy, so take the fourth root. While the actor is slowed, the scale rests.
-            change = min((wanted / max(kl, 1e-12)) ** 0.25, 1.5) ** pace
+            # is noisy, so take the fourth root, and let the rate grow by at most half.
+            change = min((wanted / max(kl, 1e-12)) ** 0.25, 1.5)
+            change **= pace  # a slowed actor has a small KL on purpose, so adapt less then
+            # The scale stays between 0.01 and 10, and never lifts the rate above HIGHEST_RATE.
             ceiling = np.clip(HIGHEST_RATE / args.learning_rate, 1, 10)
             self.lr_scale = float(np.clip(self.lr_scale * change, 0.01, ceiling))
         self.step += args.num_envs * args.num_steps
@@ -799,20 +855,21 @@ class Normaliser(nn.Module):
 
     def update(self, x: Tensor, valid: Tensor, pace: Tensor | float = 1) -> None:
         """Move toward the mean and the deviation of this batch's valid rows."""
-        known = self.std * (self.batches > 0)
-        reach = torch.where(known > 0, 100 * known, math.inf)  # an outlier counts as 100 deviations
-        mean, std, count = moments(x.clamp(self.mean - reach, self.mean + reach), valid)
+        old_std = self.std * (self.batches > 0)  # 0 before the first batch
+        limit = torch.where(old_std > 0, 100 * old_std, math.inf)  # outliers are clipped to this
+        mean, std, count = moments(x.clamp(self.mean - limit, self.mean + limit), valid)
         shift = mean - self.mean
         # A plain average over the batches, so that the statistics settle, and π with them. The
         # rates are 1, 1, ½, ⅓…: the second batch replaces the first, whose outliers went unclipped.
         rate = 1 / self.batches.clamp(min=1)
-        # If the scale has fallen tenfold, move halfway at once. A column that stood still in this
-        # batch, as a rare event's does, has not fallen.
-        fallen = (std > 0) & (std.hypot(shift) < known / 10)
-        rate = (rate + fallen.float() / 2).clamp(max=1) * (count > 0) * pace
-        # The new variance is (1 − rate)·(known² + rate·shift²) + rate·std². hypot is √(a² + b²).
-        old = known.hypot(shift * rate.sqrt()) * (1 - rate).sqrt()
-        self.std.copy_(old.hypot(std * rate.sqrt()))
+        # If the scale has shrunk tenfold, move halfway at once. That is not so for a column that
+        # only stood still in this batch, as a rare event's does.
+        has_shrunk = (std > 0) & (std.hypot(shift) < old_std / 10)
+        rate = (rate + has_shrunk.float() / 2).clamp(max=1) * (count > 0) * pace
+        # The new variance is (1 − rate)·(old_std² + rate·shift²) + rate·std². Squares of large
+        # numbers would overflow, so this uses a.hypot(b), which is √(a² + b²) without that risk.
+        old_part = old_std.hypot(shift * rate.sqrt()) * (1 - rate).sqrt()
+        self.std.copy_(old_part.hypot(std * rate.sqrt()))
         self.mean.lerp_(mean, rate)
         self.batches.add_(count > 0)
 
@@ -832,8 +889,9 @@ def moments(x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def sum_over_processes(x: Tensor) -> Tensor:
     """x, or its sum over all processes if several train together, as ppo_runner lets them."""
-    if dist.get_pg_count():  # the processes form a group, which torch names "0"
-        # Compiled code gets the name: given the group itself, it would never let go of it.
+    if dist.get_pg_count():
+        # Compiled code would keep their group alive after training. So it gets the group's name,
+        # which is "0". Uncompiled, None means that same group.
         name: Any = "0" if torch.compiler.is_dynamo_compiling() else None
         dist.all_reduce(x, group=name)
     return x
@@ -889,27 +947,32 @@ def train(args: Args, make_envs: MakeEnvs = None, on_iteration: Callable = None)
     `on_iteration(numbers)` gets each iteration's scalars, and ends the run by returning True.
     """
     with ONE_RUN, ExitStack() as cleanup:
-        args, start = prepare(args, make_envs)  # `start` is the checkpoint to begin with
-        agent = restore_agent(start)
+        args, initial = prepare(args, make_envs)  # the settings, and the checkpoint to begin with
+        agent = restore_agent(initial)
         open_envs = partial(Envs, make_envs or partial(build_envs, args), task=agent.task)
         if args.evaluate:
             scores = evaluate(agent, open_envs, args)
             print(json.dumps(scores))
             return scores
 
+        # Set up. `cleanup` undoes each of these at the end.
         cleanup.enter_context(on_signals("SIGTERM SIGHUP", lambda n, _: sys.exit(128 + n)))
         networks = agent.networks.to(pick_device(args))
         fast = cleanup.enter_context(Fast(args, networks))
-        optimizer, schedule = restore_optimizer(start, networks, args)
+        optimizer, schedule = restore_optimizer(initial, networks, args)
         report = cleanup.enter_context(closing(Report(args, schedule.step)))
-        seed = cleanup.enter_context(seeded(args.seed, TRAINING, 0, schedule.step))
-        pools = list(open_pools(Envs, args, make_envs, args.num_envs, seed, agent.task))
-        checkpoint = start  # it always holds the last whole iteration
+        seed = cleanup.enter_context(seeded(args.seed, TRAINING, RANK, schedule.step))
+        environments = cleanup.enter_context(ExitStack())
+        opening = open_pools(Envs, args, make_envs, args.num_envs, seed, agent.task)
+        pools = [environments.enter_context(closing(pool)) for pool in opening]
+
+        # Train. However this ends, the last whole iteration is saved.
+        checkpoint = initial
         saved_at = -math.inf
         try:
             for numbers, rollout, _ in ppo(args, networks, optimizer, schedule, pools, fast):
                 check_finite(numbers, rollout, schedule.step)
-                checkpoint = start | snapshot(agent, optimizer, schedule)
+                checkpoint = initial | snapshot(agent, optimizer, schedule)
                 numbers = report.iteration(schedule.step, numbers, pools)
                 is_due = evaluation_is_due(args, schedule.step)
                 if is_due or time.monotonic() > saved_at + CHECKPOINT_SECONDS:
@@ -922,12 +985,12 @@ def train(args: Args, make_envs: MakeEnvs = None, on_iteration: Callable = None)
                     break
                 report.began = time.perf_counter()
         finally:
-            if checkpoint is not start:
+            if checkpoint is not initial:
                 with on_signals("SIGINT SIGTERM SIGHUP", signal.SIG_IGN):  # let this save finish
                     write_checkpoint(checkpoint, Path(args.run_dir, "checkpoint.pt"))
-            for pool in pools:
-                pool.close()
-        return report.summary(evaluate(restore_agent(checkpoint), open_envs, args), start["args"])
+
+        environments.close()  # first, since a simulator may allow only one instance
+        return report.summary(evaluate(restore_agent(checkpoint), open_envs, args), initial["args"])
 
 
 class RunError(ValueError):
@@ -941,7 +1004,7 @@ def require(condition: object, message: str) -> None:
 
 def leave_to_runner(condition: object, cause: str) -> None:
     """Refuse what this script cannot do rightly, but the package ppo_runner can."""
-    require(not condition, f"{cause}, which needs the runner: use {SCRIPT.replace('_', '-')}")
+    require(not condition, f"{cause}, which needs the runner: use {RUNNER}")
 
 
 @contextmanager
@@ -961,16 +1024,16 @@ def on_signals(names: str, handler: Any) -> Iterator[None]:
             with suppress(AttributeError, ValueError):  # Windows lacks some, and threads get none
                 number = getattr(signal, name)
                 if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
-                    restore.callback(signal.signal, number, signal.signal(number, handler))
+                    previous = signal.signal(number, handler)
+                    restore.callback(signal.signal, number, previous)
         yield
 
 
 # ---- Settings: the user's, over a saved run's, over the task's defaults --------------------------
 
-# <<< This block differs between ppo_discrete.py and ppo_continuous.py.
+# <<< From here to >>>, the code is particular to continuous actions.
 SCRIPT = "ppo_continuous"
 DEFAULT_TASK = "Pendulum-v1"
-HIGHEST_RATE = 0.003  # `Schedule` stops here: at higher rates one update can wreck a solved task
 # In these families of envpool, 1024 environments would take over 2 GB.
 FEWER_ENVS = dict(dmc=128, metaworld=64, robotics=64)
 FEWER_ENVS |= dict(locomotion=16, mjlab=16, myosuite=16, playground=16)
@@ -996,6 +1059,7 @@ def describe_actions(space: Any) -> Info:
 
 # >>>
 
+RUNNER = SCRIPT.replace("_", "-")  # the runner's command
 COUNTS = "num_envs", "num_steps", "num_minibatches", "update_epochs"
 POSITIVE = "total_timesteps", "eval_every", "max_grad_norm", "target_kl"
 WEIGHTS_AND_RATES = "clip_coef", "ent_coef", "vf_coef", "fence_coef", "learning_rate", "adaptive_kl"
@@ -1023,7 +1087,7 @@ def prepare(given: Args, make_envs: MakeEnvs) -> tuple[Args, Info]:
         for name in "log_info", "capture_video", "init_from":
             leave_to_runner(saved["args"].pop(name, None), f"the run used {name}")
         leave_to_runner(saved.get("own_eval_envs"), "the run used eval_envs")
-        args = on_top_of(saved["args"], args)
+        args = merge_with_saved(saved["args"], args)
         has_work = args.evaluate or args.total_timesteps > saved["global_step"]
         require(has_work, f"{source} is finished: raise --total-timesteps, or use --evaluate")
     choose_task(args, make_envs, saved)
@@ -1034,10 +1098,11 @@ def prepare(given: Args, make_envs: MakeEnvs) -> tuple[Args, Info]:
 
 def checked(given: Args) -> Args:
     """A copy in which each value has its field's type, and lies in its range."""
+    require(not (given.resume and given.evaluate), "give either --resume or --evaluate, not both")
     args = copy.copy(given)
     for name, kind in get_type_hints(type(args), include_extras=True).items():
         value = optree.tree_map(plain, getattr(args, name))
-        flag = "--" + name.replace("_", "-")
+        flag = flag_of(name)
         others = {type(x) for x in optree.tree_leaves(value)} - {bool, int, float, str}
         require(not others, f"{flag} cannot be saved with {others}: give numbers, text and lists")
         try:
@@ -1049,6 +1114,10 @@ def checked(given: Args) -> Args:
     return args
 
 
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def plain(x: Any) -> Any:
     """A number of NumPy's or torch's as Python's, and a path as text."""
     if isinstance(x, np.generic | Tensor) and x.ndim == 0:
@@ -1056,26 +1125,29 @@ def plain(x: Any) -> Any:
     return os.fspath(x) if isinstance(x, os.PathLike) else x
 
 
-def on_top_of(saved: Info, args: Any) -> Args:
-    """The saved settings, but for those that `args` names, or that differ from their default."""
+def merge_with_saved(saved: Info, args: Any) -> Args:
+    """Start from a saved run's settings, and override those that the user has given."""
     values = dataclasses.asdict(args)
     unknown = ", ".join(saved.keys() - values.keys())
-    require(not unknown, f"the checkpoint also has {unknown}: open it with the code that saved it")
-    fields = dataclasses.fields(args)
-    defaults = {
-        x.name: x.default_factory() if callable(x.default_factory) else x.default for x in fields
-    }
-    # To name every field, as a whole config file does, says nothing about any one of them.
-    named = args.given_names if len(args.given_names) < len(values) else set()
-    changes = {name: x for name, x in values.items() if name in named or x != defaults[name]}
+    fix = f"use the code that saved it, alone or with {RUNNER}"
+    require(not unknown, f"the checkpoint also has {unknown}: {fix}")
+    # If every field was given, as from a whole config file, only those off their default count.
+    given_names = args.given_names if len(args.given_names) < len(values) else set()
+    defaults = {field.name: default_of(field) for field in dataclasses.fields(args)}
+    changes = {name: x for name, x in values.items() if name in given_names or x != defaults[name]}
     changes["env_kwargs"] = saved["env_kwargs"] | args.env_kwargs
+    changes.setdefault("run_dir", None)  # the folder may have moved
     if changes.get("learning_rate") is not None:  # it does not adapt, unless that is asked for too
         changes.setdefault("adaptive_kl", defaults["adaptive_kl"])
     if args.evaluate and not saved["eval_episodes"]:
         changes["eval_episodes"] = args.eval_episodes
     sizes = changes.pop("hidden_sizes", None)
     require(sizes in (None, saved["hidden_sizes"]), "a saved network is fixed: drop --hidden-sizes")
-    return checked(dataclasses.replace(args, **saved | {"run_dir": None} | changes))
+    return checked(dataclasses.replace(args, **(saved | changes)))
+
+
+def default_of(field: dataclasses.Field) -> Any:
+    return field.default_factory() if callable(field.default_factory) else field.default
 
 
 def choose_task(args: Args, make_envs: MakeEnvs, saved: Info) -> None:
@@ -1090,22 +1162,34 @@ def plan(asked: Args, make_envs: MakeEnvs, task: Task, saved: Info) -> tuple[Arg
     """Fill in each None. Returns the settings, and the saved checkpoint or one of step 0."""
     args = with_defaults(asked, task, family_of(asked, make_envs))
     args.run_dir = choose_folder(args, saved)
-    start: Info = dict(global_step=0, gain=1.0, split_above=Optimizer.split_above, agent={})
-    start["derived"] = [name for name, x in vars(asked).items() if x is None]
-    start |= {key: x for key, x in saved.items() if key not in ("best_return", "best_episodes")}
+    step = saved.get("global_step", 0)
     batch = args.num_envs * args.num_steps
-    batches_left = math.ceil(max(0, args.total_timesteps - start["global_step"]) / batch)
-    args.total_timesteps = start["global_step"] + batches_left * batch
+    args.total_timesteps = step + math.ceil(max(0, args.total_timesteps - step) / batch) * batch
     if not args.evaluate:
         check_sizes(args, task)
         check_compiler(args)
+
     settings = optree.tree_map(plain, dataclasses.asdict(args) | dict(resume=None, evaluate=None))
-    for name, before in saved.get("args", {}).items():
-        if args.resume and settings[name] != before:
-            print(f"--{name.replace('_', '-')} changes from {before!r} to {settings[name]!r}")
-            start["derived"] = [other for other in start["derived"] if other != name]
-    start |= dict(format=FORMAT, script=SCRIPT, args=settings, own_envs=bool(make_envs))
-    return args, start | {"task": dataclasses.asdict(task)}
+    changed = [name for name, before in saved.get("args", {}).items() if settings[name] != before]
+    if not args.evaluate:
+        for name in changed:
+            print(f"{flag_of(name)} changes from {saved['args'][name]!r} to {settings[name]!r}")
+    derived = saved.get("derived", [name for name, x in vars(asked).items() if x is None])
+    checkpoint = dict(
+        format=FORMAT,
+        script=SCRIPT,
+        args=settings,
+        derived=[name for name in derived if name not in changed],  # the settings that were None
+        task=dataclasses.asdict(task),
+        own_envs=bool(make_envs),
+        global_step=step,
+        gain=saved.get("gain", 1.0),  # the schedule's `lr_scale`
+        split_above=saved.get("split_above", Optimizer.split_above),
+        agent=saved.get("agent", {}),  # the weights
+        optimizer=saved.get("optimizer"),
+        fingerprint=saved.get("fingerprint"),
+    )
+    return args, checkpoint
 
 
 def with_defaults(args: Args, task: Task, family: str) -> Args:
@@ -1141,7 +1225,8 @@ def choose_folder(args: Args, saved: Info) -> str:
     home = source.parent if source and source.name == "checkpoint.pt" else None
     name = f"{args.env_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
     folder = Path(args.run_dir or home or f"runs/{file_name(name)}").expanduser()
-    is_own = home and folder.resolve() == home.resolve() and "best_return" not in saved
+    is_best = "best_return" in saved  # the runner keeps it in best/, which a resume must not change
+    is_own = home and folder.resolve() == home.resolve() and not is_best
     taken = any(os.path.exists(folder / x) for x in ["checkpoint.pt", "summary.json", "best"])
     fix = "use a new --run-dir" if saved else "--resume it, or use another --run-dir"
     require(args.evaluate or is_own or not taken, f"{folder} already holds a run: {fix}")
@@ -1159,8 +1244,9 @@ def check_sizes(args: Args, task: Task) -> None:
     sound = all(1 <= width <= 2**16 for width in widths) and (widths or task.images)
     require(sound, f"--hidden-sizes is {widths}: it must have widths from 1 to 65536, as in 64 64")
     with explained("the rollout does not fit in memory", "lower --num-envs or --num-steps"):
-        floats = task.vector_size + sum(task.pixels) // 4 + len(Rollout._fields)
-        torch.empty(rows, floats, device=pick_device(args))  # this fails at once if it is too large
+        row_bytes = 4 * (task.vector_size + len(Rollout._fields))
+        row_bytes += sum(image["low"].nbytes for image in task.images)
+        torch.empty(rows, row_bytes // 4, device=pick_device(args))  # it fails if it is too large
 
 
 def check_compiler(args: Args) -> None:
@@ -1178,12 +1264,16 @@ def pick_device(args: Args) -> str:
 
 
 EVALUATION, TRAINING, WEIGHTS = range(3)  # each purpose draws its own seeds from the run's
+RANK = 0  # a script is one process. Under torchrun, each process has its own number here
 
 
 @contextmanager
 def seeded(seed: int, *purpose: int) -> Iterator[int]:
-    """Seed the global generators for a while, and yield the seed. Environment i takes it + i."""
-    drawn = int(np.random.default_rng((seed, *purpose)).integers(2**30))  # near seeds lie far apart
+    """Seed the global generators for a while, and yield a seed for the environments.
+
+    Environment i adds i to that seed. It is scrambled, or runs 1 and 2 would share environments.
+    """
+    drawn = int(np.random.default_rng((seed, *purpose)).integers(2**30))
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with torch.random.fork_rng(gpus), ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
@@ -1205,8 +1295,11 @@ CPU_OPTIONS = {
 }
 # Do not choose a sum's order by timing it, or a seed would not repeat. Let kernels share a launch.
 GPU_OPTIONS = {"deterministic": True, "combo_kernels": True}
-# Trace the gradient into the step's one graph. A sweep may try more shapes than torch's eight.
-TRACING = dict(trace_autograd_ops=True, recompile_limit=256, record_runtime_overhead=False)
+TRACING = {
+    "trace_autograd_ops": True,  # the gradient goes into the step's one graph
+    "recompile_limit": 256,  # torch would stop at 8 versions, and a sweep may try more sizes
+    "record_runtime_overhead": False,  # this only serves the profiler, and slows each call
+}
 
 
 class Fast(ExitStack):
@@ -1232,10 +1325,12 @@ class Fast(ExitStack):
         self.change(torch.backends.cudnn, "deterministic", args.torch_deterministic)
         matmul = torch.backends.cuda.matmul
         if on_gpu and matmul.fp32_precision != "tf32":
-            self.change(matmul, "fp32_precision", matmul.fp32_precision)  # only to put it back
-            self.change(matmul, "allow_tf32", True)  # this sets both, which must agree
+            # Allowing TF32 also changes `fp32_precision`, so both must be put back afterwards.
+            self.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            self.change(matmul, "allow_tf32", True)
 
-        # A thread pays off only for about 2²⁶ multiplications a step. Idle ones spin, which harms.
+        # Take a thread for each 2²⁶ multiplications of a gradient step. More would only wait, and
+        # torch's threads keep their cores busy while they wait.
         available = threads = min(torch.get_num_threads(), cores())
         if args.compile and not networks.encoders:
             work = size * args.num_envs * args.num_steps / args.num_minibatches
@@ -1256,7 +1351,8 @@ class Fast(ExitStack):
         """The same step, made ready to be called many times."""
         if not self.args.compile:
             return step
-        key = step.func, *step.keywords.values()
+        modules = [x for x in step.args if isinstance(x, nn.Module)]
+        key = step.func, *modules, *step.keywords.values()
         if key not in self.replays:
             replay = Replay(step.func, self.options if generate_code else {}, self.graphs)
             self.replays[key] = self.enter_context(closing(replay))
@@ -1273,9 +1369,10 @@ class Fast(ExitStack):
 class Replay:
     """Does what `step(*tensors)` does. Each result lasts until the next call.
 
-    Small networks spend more time on calls than on arithmetic. So the tensors are copied into
-    fixed buffers, which makes every call the same call: on a CPU one C++ function, and on a GPU
-    one CUDA graph. torch.compile checks what it assumed only once after each `Fast.compile`.
+    Before every call, torch.compile checks all that it assumed, which costs as much as a small
+    step. So it is called only once after each `Fast.compile`, and `backend` makes that call run
+    nothing, but hand over the compiled kernels and their inputs. Later calls copy their tensors
+    into those inputs, and launch the kernels directly: on a GPU, as one CUDA graph.
     """
 
     unchecked: partial = None  # the step, until torch.compile has checked it
@@ -1284,9 +1381,9 @@ class Replay:
 
     def __init__(self, function: Callable, options: Info, use_graph: bool):
         how: Info = dict(fullgraph=True, dynamic=False, backend=backend, options=options)
-        self.traced = torch.compile(function, **how)
+        self.compiled = torch.compile(function, **how)
         self.use_graph = use_graph
-        self.buffers: list[Tensor] = []
+        self.buffers: list[Tensor] = []  # they take the place of the tensors of each call
 
     def __call__(self, *tensors: Tensor) -> Any:
         if self.unchecked:
@@ -1295,83 +1392,95 @@ class Replay:
             buffer.copy_(x)
         self.calls += 1
         if not self.use_graph or self.calls <= 3:  # torch advises ordinary calls before recording
-            self.outputs = self.launch.kernels(*self.inputs)
+            self.outputs = self.launch.kernels(*self.launch.inputs)
         elif self.calls == 4:
             self.graph = torch.cuda.CUDAGraph()  # "thread_local" lets NCCL's thread use the GPU too
             with torch.cuda.graph(self.graph, None, torch.cuda.Stream(), "thread_local"):
-                self.outputs = self.launch.kernels(*self.inputs)  # recording runs nothing
+                self.outputs = self.launch.kernels(*self.launch.inputs)  # recording runs nothing
         if self.graph:
             self.graph.replay()
-        return optree.tree_map(self.outputs.__getitem__, self.result)
+        return optree.tree_map(lambda index: self.outputs[index], self.output_indices)
 
-    def check(self, *tensors: Tensor) -> Replay:
+    def check(self, *tensors: Tensor) -> Launch:
         """Have torch.compile find the right kernels. It compiles again if an edit needs that."""
         self.buffers = self.buffers or [x.clone() for x in tensors]
-        launch = self.trace()
+        launch = self.ask_torch()
         if launch != self.launch:
-            # A step that assigns to Python's variables differs each time, or has spare outputs.
-            returned = len(set(optree.tree_leaves(self.result)))
-            is_steady = launch == self.trace() and launch.output_count == returned
+            # A launch cannot repeat an assignment to a Python variable. A step that makes one gets
+            # other kernels at each call, or has outputs that it does not return.
+            returned = len(set(optree.tree_leaves(self.output_indices)))
+            can_replay = launch == self.ask_torch() and launch.output_count == returned
             fix = "keep it in a tensor and change that in place, or pass --no-compile"
-            require(is_steady, f"{self.unchecked.func.__name__} keeps state in Python: {fix}")
+            require(can_replay, f"{self.unchecked.func.__name__} keeps state in Python: {fix}")
             self.close()
             self.launch = launch
             self.calls = 0
-            self.changes: set = None
         self.unchecked = None
-        return self
+        return self.launch
 
-    def trace(self) -> Launch:
+    def ask_torch(self) -> Launch:
         step = self.unchecked
-        self.result = self.traced(*step.args, *self.buffers, **step.keywords)
-        launch, self.inputs = NOTED_CALLS.pop()
-        return launch
-
-    def cannot_race(self, other: Replay) -> bool:
-        """Whether neither step changes a tensor that both use, or draws random numbers."""
-        shared = set(self.launch.addresses) & set(other.launch.addresses) | {"generator"}
-        return shared.isdisjoint(self.find_changes() | other.find_changes())
-
-    def find_changes(self) -> set:
-        if self.changes is None:  # try it on copies: torch counts the writes to each tensor
-            copies = [x.clone() for x in self.inputs]
-            before = torch.get_rng_state()
-            with torch.random.fork_rng(devices=[]):
-                self.launch.kernels(*copies)
-                self.changes = set() if before.equal(torch.get_rng_state()) else {"generator"}
-            self.changes |= {x.data_ptr() for i, x in enumerate(self.inputs) if copies[i]._version}
-        return self.changes
+        self.output_indices = self.compiled(*step.args, *self.buffers, **step.keywords)
+        return HANDED_OVER.pop()
 
     def close(self) -> None:
         self.graph = None  # NCCL cannot shut down while a graph holds one of its calls
 
 
-class Launch(NamedTuple):
-    kernels: Callable
-    addresses: list[int]  # of their inputs
-    output_count: int
-
-
-NOTED_CALLS: list[tuple[Launch, Sequence[Tensor]]] = []
+HANDED_OVER: list[Launch] = []  # `backend` leaves a launch here for `Replay` to take
 
 
 def backend(graph: Any, examples: list, options: Info = None) -> Callable:
-    """Turns what torch.compile traced into a function that only notes how to run its kernels."""
+    """torch.compile gives this the graph that it traced, and will call the result in its place."""
     output_count = len(graph.graph.output_node().args[0])
-    kernels = graph
+    kernels = graph  # without options, torch's own kernels run the graph as it is
     if options:
         known = {name: options[name] for name in torch._inductor.list_options() if name in options}
         kernels = torch._inductor.compile(graph, examples, known)
 
-    def note(*inputs: Tensor) -> list[int]:
-        NOTED_CALLS.append((Launch(kernels, [x.data_ptr() for x in inputs], output_count), inputs))
-        return list(range(output_count))  # so the step's result holds the place of each output
+    def hand_over(*inputs: Tensor) -> list[int]:
+        HANDED_OVER.append(Launch(kernels, [x.data_ptr() for x in inputs], output_count, inputs))
+        # torch.compile builds the step's result from these. Where the step returns a tensor, the
+        # result will then hold that tensor's index among the kernels' outputs.
+        return list(range(output_count))
 
-    return note
+    return hand_over
+
+
+@dataclasses.dataclass
+class Launch:
+    """Compiled kernels and their inputs. Two launches are equal if they use the same memory."""
+
+    kernels: Callable
+    addresses: list[int]  # of the inputs
+    output_count: int
+    inputs: Sequence[Tensor] = dataclasses.field(compare=False)
+
+    @cached_property
+    def effects(self) -> tuple[set[int], bool]:
+        """The addresses that it writes to, and whether it draws random numbers, by a trial."""
+        copies = [x.clone() for x in self.inputs]
+        before = torch.get_rng_state()
+        with torch.random.fork_rng(devices=[]):
+            self.kernels(*copies)
+            is_random = not before.equal(torch.get_rng_state())
+        # torch counts the writes to a tensor in its `_version`.
+        return {at for at, x in zip(self.addresses, copies, strict=True) if x._version}, is_random
+
+
+def can_run_in_parallel(first: Launch, second: Launch) -> bool:
+    """Two threads would race if one changed a tensor that both use, or drew random numbers."""
+    shared = set(first.addresses) & set(second.addresses)
+    effects = first.effects, second.effects
+    return not any(is_random or written & shared for written, is_random in effects)
 
 
 class TensorArgs(Args):
-    """A copy of `Args` whose coefficients are tensors, which compiled code reads at every call."""
+    """A copy of `Args` in which γ, λ and every setting that ends in _coef are tensors.
+
+    Compiled code reads a tensor at every call, but would compile again for each new float. So a
+    sweep compiles only once, and an edit may anneal a coefficient by `progress`, from 0 to 1.
+    """
 
     def __init__(self, args: Args, device: torch.device):
         for name, value in dict(dataclasses.asdict(args), progress=0.0).items():
@@ -1414,7 +1523,6 @@ def background_workers() -> Iterator[None]:
 # ---- Environments --------------------------------------------------------------------------------
 
 STEP_LIMIT = 30_000  # how long a score waits for an episode, unless the task has a longer limit
-NO_LIMIT = 2**31 - 1  # envpool's max_episode_steps for a task that has none
 FAMILY_OPTIONS: Info = {
     "atari": dict(episodic_life=True, reward_clip=True),
     "vizdoom": dict(use_combined_action=True),  # or its buttons would pose as a Box
@@ -1423,15 +1531,16 @@ FAMILY_OPTIONS: Info = {
 
 
 def open_pools(
-    kind: Callable, args: Args, make_envs: MakeEnvs, count: int, seed: int, task: Task
+    envs_class: Any, args: Args, make_envs: MakeEnvs, count: int, seed: int, task: Task
 ) -> Iterator[Envs]:
-    """The training environments. envpool's form two pools, so that one is always stepping."""
+    """The training environments. Those of envpool are split in two, so that one half is busy."""
     family = family_of(args, make_envs)
     # These step in less time than it would take to send a GPU a second batch of observations.
     instant = family in ("classic_control", "toy_text") and pick_device(args) == "cuda"
     size = count // 2 if family and count % 2 == 0 and not instant else count
+    build = make_envs or partial(build_envs, args, stagger=True)
     for first in range(0, count, size):
-        yield kind(make_envs or partial(build_envs, args, stagger=True), size, seed + first, task)
+        yield envs_class(build, size, seed + first, task)
 
 
 class Envs:
@@ -1440,28 +1549,33 @@ class Envs:
     def __init__(self, make_envs: MakeEnvs, count: int, seed: int, task: Task = None):
         with background_workers():
             self.env = make_envs(count, seed)
-        self.config = check_env(self.env, count)  # envpool's, or {} for any other environment
+        self.config = check_env(self.env, count)  # envpool's settings
+        self.is_envpool = bool(self.config)
+        self.is_atari = "noop_max" in self.config
         obs, info = self.reset(seed)
-        self.task = self.describe(info, task)
+        self.task = self.describe(obs, info, task)
         self.resetting = np.zeros(count, bool)  # who spends the next step on a reset
         self.obs = self.read(obs, info)
         self.ended = np.zeros(count, bool)  # whose episode the last step ended
-        self.present: Info = defaultdict(lambda: np.zeros(count))  # its return and length so far
-        self.last: Info = defaultdict(lambda: np.full(count, np.nan))  # those of the one before
-        self.age = np.zeros(count, int)  # steps since each environment's episodes began to count
+        # Each environment's "return" and "length": of its episode so far, and of its last one.
+        self.current_episode: Info = defaultdict(lambda: np.zeros(count))
+        self.last_episode: Info = defaultdict(lambda: np.full(count, np.nan))
+        self.age = np.zeros(count, int)  # steps since each began the first episode that is logged
         self.lives = 0
         self.seconds = 0.0  # spent in `recv`
 
     def reset(self, seed: int) -> tuple:
-        return (
-            self.env.reset() if self.config else self.env.reset(seed=seed)
-        )  # envpool has its seed
+        if self.is_envpool:  # it was seeded when it was built
+            return self.env.reset()
+        return self.env.reset(seed=seed)
 
-    def describe(self, info: Info, saved: Task | None) -> Task:
+    def describe(self, obs: Any, info: Info, saved: Task | None) -> Task:
         """Read the spaces, and refuse whatever this script would get wrong."""
         env = self.env
         leave_to_runner(self.config.get("max_num_players", 1) > 1, "the task has several players")
         leave_to_runner(reset_mode(env) == "SameStep", "an episode's last step also resets it")
+        has_tensors = any(isinstance(x, Tensor) for x in optree.tree_leaves(obs))
+        leave_to_runner(has_tensors, "the environment is made of tensors")
         leave_to_runner(any(ask_each(env, "has_wrapper_attr", "action_masks")), "there is a mask")
         parts: list = [([], env.single_observation_space)]
         if isinstance(env.single_observation_space, Dict):
@@ -1476,7 +1590,7 @@ class Envs:
     def read(self, obs: Any, info: Info) -> Tensor:
         """The observations as rows."""
         special = info.keys() & {"action_mask", "legal_action_mask", "opponent_is_next"}
-        if self.config:  # envpool's Taxi has an action_mask, but allows every move
+        if self.is_envpool:  # its Taxi has an action_mask, but allows every move
             special.discard("action_mask")
         leave_to_runner(special, f"info has {special}")
         parts = self.task.parts(obs)
@@ -1498,12 +1612,15 @@ class Envs:
         truncated = np.logical_and(valid, truncated)
         self.resetting = ended = terminated | truncated
         score = reward
-        if "noop_max" in self.config:  # Atari learns from lives and signs, but whole games count
-            restarted = ~valid & ~self.ended & (info["lives"] > self.lives)  # it ended in a reset
+        if self.is_atari:
+            # Training takes each life for an episode, and clips rewards to ±1. But the score is
+            # the unclipped sum over a whole game. If a game ends during a reset, only the return
+            # of its lives shows that.
+            restarted = ~valid & ~self.ended & (info["lives"] > self.lives)
             ended = (valid & (info["terminated"] != 0)) | truncated | restarted
             score = info["reward"]
             self.lives = info["lives"]
-        self.count({"return": np.where(valid, score, 0), "length": valid}, ended, info)
+        self.track_episodes({"return": np.where(valid, score, 0), "length": valid}, ended, info)
         self.obs = self.read(obs, info)
         self.received_at = time.perf_counter()
         self.seconds += self.received_at - began
@@ -1512,25 +1629,29 @@ class Envs:
     def step(self) -> tuple:
         return self.env.recv() if isinstance(self.env, EnvPool) else self.env.step(self.action)
 
-    def count(self, amounts: Info, ended: np.ndarray, info: Info) -> None:
-        """Add one step's amounts to the present episodes."""
-        counts = info.get("past_stagger", True)  # see `EnvPool`
+    def track_episodes(self, amounts: Info, ended: np.ndarray, info: Info) -> None:
+        """Add one step's amounts to the current episodes."""
+        is_logged = info.get("past_stagger", True)  # see `EnvPool`
         for name, amount in amounts.items():
-            self.present[name] = np.where(self.ended, 0, self.present[name]) + amount
-            np.copyto(self.last[name], self.present[name], where=ended & counts)
+            total = np.where(self.ended, 0, self.current_episode[name]) + amount
+            self.current_episode[name] = total
+            np.copyto(self.last_episode[name], total, where=ended & is_logged)
         self.ended = ended
-        self.age = (self.age + 1) * counts
+        self.age = (self.age + 1) * is_logged
 
     def last_episodes(self) -> Info:
-        """The first to end are the shortest, so each waits for all that started as early."""
-        waiting = np.isnan(self.last["length"]) & (self.age < STEP_LIMIT)
-        fair = self.age > (self.age * waiting).max()
-        return {name: x[fair & ~np.isnan(x)] for name, x in self.last.items()}
+        """The last whole episodes, to log. Short ones end first, so an early mean would be biased.
+
+        So an environment counts only once all that started as early have ended an episode too.
+        """
+        is_unfinished = np.isnan(self.last_episode["length"]) & (self.age < STEP_LIMIT)
+        counts = self.age > self.age[is_unfinished].max(initial=0)
+        return {name: x[counts & ~np.isnan(x)] for name, x in self.last_episode.items()}
 
     def time_limit(self) -> int:
         """The steps after which the task says that it ends an episode, or 0."""
-        if self.config:
-            return self.config["max_episode_steps"] % NO_LIMIT
+        if self.is_envpool:
+            return envpool_time_limit(self.config)
         return getattr(self.env.spec, "max_episode_steps", None) or 0
 
     def close(self) -> None:
@@ -1596,10 +1717,11 @@ def family_of(args: Args, make_envs: MakeEnvs) -> str:
 
 
 class EnvPool(gym.vector.VectorEnv):
-    """Several of envpool's pools as one, since the threads of a single pool wait on its queue.
+    """One of envpool's tasks. On many cores it has several queues, as one would hold threads up.
 
     Episodes of one length would run in step, and a batch would see only one moment of them. So
-    `stagger` cuts the first episodes short, at 16 different times, as a time limit would.
+    with `stagger`, environment i has its first episode truncated after (i % 16) / 16 of the time
+    limit; or never, if that is 0. An episode that ends before its cut is short, and is not logged.
     """
 
     is_async = False  # `check_env` knows envpool's environments by this attribute
@@ -1624,11 +1746,11 @@ class EnvPool(gym.vector.VectorEnv):
             self.single_action_space = pool.action_space
         self.metadata = pool.metadata
         self.config = pool.config
-        limit = self.config["max_episode_steps"] % NO_LIMIT
-        self.stagger_limit = limit if stagger and reset_mode(self) == "NextStep" else 0
+        can_stagger = stagger and reset_mode(self) == "NextStep"
+        self.stagger_limit = envpool_time_limit(self.config) if can_stagger else 0
 
     def reset(self, **_: object) -> Any:
-        self.steps_to_cut = np.arange(self.num_envs) % 16 * self.stagger_limit // 16  # 0 is never
+        self.steps_to_cut = np.arange(self.num_envs) % 16 * self.stagger_limit // 16
         self.cut = np.zeros(self.num_envs, bool)  # who was cut by the last step
         return joined([pool.reset() for pool in self.pools])
 
@@ -1648,7 +1770,7 @@ class EnvPool(gym.vector.VectorEnv):
             stale = optree.tree_leaves((obs, info))
             for x, first in zip(stale, optree.tree_leaves(joined(firsts)), strict=True):
                 x[self.cut] = first
-        info["past_stagger"] = self.steps_to_cut <= 0  # only short episodes end before their cut
+        info["past_stagger"] = self.steps_to_cut <= 0
         self.steps_to_cut[terminated | truncated] = 0
         self.cut = self.steps_to_cut == 1
         self.steps_to_cut -= 1
@@ -1659,6 +1781,11 @@ class EnvPool(gym.vector.VectorEnv):
 
     def close_extras(self, **_: object) -> None:
         self.pools.clear()  # only deleting a pool frees it
+
+
+def envpool_time_limit(config: Info) -> int:
+    limit = config["max_episode_steps"]
+    return 0 if limit == 2**31 - 1 else limit  # that is envpool's number for no limit
 
 
 def joined(batches: list) -> Any:
@@ -1673,7 +1800,9 @@ def joined(batches: list) -> Any:
 class Task:
     """What an agent must know of its environment. It sees each observation as one flat row."""
 
-    fields: list[tuple[list, list[int]]]  # each part's keys, and its range if it is one-hot
+    # An observation has one part, or one for each key of a Dict. A part's field has the keys that
+    # lead to it, and the range of its values if it is to be one-hot, as in (["day"], [1, 8]).
+    fields: list[tuple[list, list[int]]]
     shapes: list[list[int]]  # of each part
     images: list[Info]  # the parts that are images, each as the arguments of `NatureCNN`
     obs_size: int  # numbers in a row
@@ -1712,10 +1841,11 @@ class Task:
     def columns(self, parts: list[Tensor]) -> list[Tensor]:
         """What each part of a batch adds to the rows. An image of bytes stays in bytes."""
         columns: list[Tensor] = []
-        for x, (_, one_hot) in zip(parts, self.fields, strict=True):
-            if one_hot:
-                x = x[..., None] == torch.arange(*one_hot, device=x.device)
-            if x.dtype != torch.uint8 or len(columns) >= len(self.images):
+        for i, (x, (_, one_hot_range)) in enumerate(zip(parts, self.fields, strict=True)):
+            if one_hot_range:
+                x = x[..., None] == torch.arange(*one_hot_range, device=x.device)
+            is_image_of_bytes = i < len(self.images) and x.dtype == torch.uint8  # images come first
+            if not is_image_of_bytes:
                 x = x.float()
             columns.append(x.reshape(x.shape[0], math.prod(x.shape[1:])))
         return columns
@@ -1727,10 +1857,10 @@ class Task:
 
     def kept_as(self, saved: Task) -> Task:
         """The layout that a saved network was made for, if it has the same spaces as this."""
-        actions = all(np.array_equal(x, self.actions.get(key)) for key, x in saved.actions.items())
-        same = actions and sorted(map(str, self.fields)) == sorted(map(str, saved.fields))
-        fix = "keep its environment"
-        require(same and self.obs_size == saved.obs_size, f"the saved run has other spaces: {fix}")
+        same_actions = all(np.array_equal(x, saved.actions[key]) for key, x in self.actions.items())
+        same_parts = sorted(map(str, self.fields)) == sorted(map(str, saved.fields))
+        is_same = same_actions and same_parts and self.obs_size == saved.obs_size
+        require(is_same, "the saved run has other spaces: keep its environment")
         return saved
 
 
@@ -1822,7 +1952,10 @@ def evaluate(agent: Agent, open_envs: Callable, args: Args, short: bool = False)
 
 @torch.no_grad()
 def play_episodes(agent: Agent, open_envs: Callable, args: Args, count: int, sample: bool) -> Info:
-    """Play the first episode of so many fresh environments. The first to end would be short."""
+    """Play one episode in each of `count` new environments.
+
+    To take the first `count` episodes that end, from fewer environments, would favour short ones.
+    """
     episodes: Info = defaultdict(list)
     while missing := count - len(episodes["cut"]):
         with (
@@ -1836,7 +1969,7 @@ def play_episodes(agent: Agent, open_envs: Callable, args: Args, count: int, sam
                 sound = vector.isfinite().all(dim=1).numpy(force=True) | envs.resetting
                 envs.send(agent.act(envs.obs, sample))
                 envs.recv()
-                for name, x in envs.present.items():
+                for name, x in envs.current_episode.items():
                     first[name] = np.where(playing, x, first.get(name, 0))
                 sound &= np.isfinite(first["return"])
                 require(sound.all(), "an evaluation got NaN or infinity: check the environment")
@@ -1870,32 +2003,35 @@ def restore_agent(checkpoint: Info, build: Callable = build_agent) -> Agent:
     with seeded(args.seed, WEIGHTS):
         agent = build(args, checkpoint["task"])
     fresh = agent.state_dict() if checkpoint["global_step"] == 0 else {}
-    differs = "the saved network differs: use the code that trained it, or the runner"
+    differs = f"the saved network differs: use the code that trained it, alone or with {RUNNER}"
     try:
         agent.load_state_dict(fresh | checkpoint["agent"])
     except RuntimeError as error:
         raise RunError(differs) from error
     if checkpoint.get("fingerprint") is not None:
         for right, found in zip(checkpoint["fingerprint"], fingerprint(agent), strict=False):
-            require(not found.dist(right) > 0.02 * right.norm() + 1e-3, differs)  # beyond rounding
+            if found.dist(right) > 0.02 * right.norm() + 1e-3:  # more than any rounding
+                raise RunError(differs)
     return agent.train()
 
 
 @torch.no_grad()
 def fingerprint(agent: Agent) -> Tensor:
-    """What the weights make of some fixed rows. It tells networks of equal shapes apart."""
-    rows = torch.arange(8 * agent.task.obs_size, device="cpu").view(8, -1) * 37 % 101
+    """The outputs for fixed inputs. Loading compares them, to notice that the code has changed."""
+    numbers = torch.arange(8 * agent.task.obs_size, device="cpu")
+    rows = (numbers * 37 % 101).view(8, -1)  # arbitrary, but the same on every machine
     with seeded(0):  # a layer may draw noise
         policy, value = agent.eval().networks(rows.float())
     likeliest = policy.most_likely()
-    return torch.stack([value, policy.log_prob(0 * likeliest), policy.log_prob(likeliest)])
+    zeros = torch.zeros_like(likeliest)
+    return torch.stack([value, policy.log_prob(zeros), policy.log_prob(likeliest)])
 
 
-def restore_optimizer(start: Info, networks: ActorCritic, args: Args) -> tuple[Optimizer, Schedule]:
+def restore_optimizer(saved: Info, networks: ActorCritic, args: Args) -> tuple[Optimizer, Schedule]:
     optimizer = Optimizer(networks, args)
-    optimizer.load_state_dict(start.get("optimizer", optimizer.state_dict()))
-    optimizer.split_above = start["split_above"]
-    return optimizer, Schedule(start["global_step"], start["gain"])
+    optimizer.load_state_dict(saved["optimizer"] or optimizer.state_dict())
+    optimizer.split_above = saved["split_above"]
+    return optimizer, Schedule(saved["global_step"], saved["gain"])
 
 
 def check_finite(numbers: Info, rollout: Rollout, step: int) -> None:
@@ -2028,7 +2164,7 @@ class Report:
             line += f", of which {scores['eval_episodes_cut']} did not end and were cut"
         if "eval_sampled_return_mean" in scores:
             numbers["eval/sampled_return"] = scores["eval_sampled_return_mean"]
-            line += f"; {scores['eval_sampled_return_mean']:.5g} with sampled actions"
+            line += f"; {scores['eval_sampled_return_mean']:.5g} in others with sampled actions"
         tqdm.write(f"evaluation at step {self.step:,}: {line}")
         return self.write(numbers)
 
@@ -2062,7 +2198,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     try:
         words = sys.argv[1:]
-        flags = [word.partition("=")[0].replace("_", "-") for word in words]
+        flags = flags_in(words)
         for flag in "--script", "--init-from", "--log-info", "--capture-video":
             leave_to_runner(flag in flags, f"you gave {flag}")
         require(flags.count("--env-kwargs") < 2, "--env-kwargs came twice: give all pairs at once")
@@ -2088,16 +2224,29 @@ def tune_process() -> None:
 def parse(words: Sequence[str], kind: type[Args] = Args) -> Any:
     """The settings that these words of a command line name."""
 
-    def read_by(reader: Callable) -> Any:
-        how = (lambda words: reader(words[0])), np.isscalar, (lambda x: [str(x)])
-        return tyro.constructors.PrimitiveConstructorSpec(1, "VALUE", *how)
-
-    specs = {int: read_by(parse_number), float: read_by(parse_number), Any: read_by(parse_value)}
+    readers = {int: parse_number, float: parse_number, Any: parse_value}
     rules = tyro.constructors.ConstructorRegistry()
-    rules.primitive_rule(lambda field: specs.get(field.type))
+
+    @rules.primitive_rule
+    def read_as_people_type(field: Any) -> Any:
+        if field.type not in readers:
+            return None
+        return tyro.constructors.PrimitiveConstructorSpec(
+            nargs=1,
+            metavar="VALUE",
+            instance_from_str=lambda words: readers[field.type](words[0]),
+            is_instance=np.isscalar,
+            str_from_instance=lambda value: [str(value)],
+        )
+
     values = dataclasses.asdict(tyro.cli(kind, args=words, registry=rules))
-    typed = {word.partition("=")[0].replace("-", "_") for word in words}
-    return kind(**{name: x for name, x in values.items() if {f"__{name}", f"__no_{name}"} & typed})
+    typed = flags_in(words)
+    names = [name for name in values if flag_of(name) in typed or flag_of(f"no_{name}") in typed]
+    return kind(**{name: values[name] for name in names})
+
+
+def flags_in(words: Sequence[str]) -> list[str]:
+    return [word.partition("=")[0].replace("_", "-") for word in words if word.startswith("--")]
 
 
 def parse_number(text: str) -> Any:

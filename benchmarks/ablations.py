@@ -46,12 +46,14 @@ RULES = {
         "untidy:Salary-v0",
         edit=("fast.run(networks.critic.rescale, networks.value_norm, rollout)", "pass"),
     ),
-    "outliers": Rule("untidy:Glitch-v0", edit=("100 * known", "math.inf")),
+    "outliers": Rule("untidy:Glitch-v0", edit=("100 * old_std", "math.inf")),
     "first_batch": Rule(
         "untidy:BadStart-v0", edit=("self.batches.clamp(min=1)", "(self.batches + 1)")
     ),
-    "fallen_scale": Rule("untidy:Rescaled-v0", edit=("fallen.float() / 2", "0")),
-    "standing_still": Rule("untidy:Curriculum-v0", edit=("fallen = (std > 0) & ", "fallen = ")),
+    "fallen_scale": Rule("untidy:Rescaled-v0", edit=("has_shrunk.float() / 2", "0")),
+    "standing_still": Rule(
+        "untidy:Curriculum-v0", edit=("has_shrunk = (std > 0) & ", "has_shrunk = ")
+    ),
     "never_moved": Rule(
         "untidy:Spare-v0",
         edit=("torch.where(self.std > 0, self.std, math.inf)", "(self.std + 1e-8)"),

@@ -12,7 +12,7 @@ __all__ = ["Args", "RunError", "build_envs", "load_agent", "parse", "recall", "t
 
 @dataclasses.dataclass(kw_only=True)
 class Args(Options, ppo_continuous.Args):
-    """Train a policy with PPO. Where a default is None, the usual value is given in its comment.
+    """Train a policy with PPO. A setting that is None gets a value that suits the task.
 
     With --script FILE, this runs your edited copy of ppo_continuous.py.
     """

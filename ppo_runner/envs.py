@@ -66,7 +66,7 @@ class Envs(ScriptClass):
         tensors = [x for x in optree.tree_leaves(obs) if isinstance(x, Tensor)]
         self.device = tensors[0].device if tensors else None  # if it works with tensors
         self.resets_in_same_step = self.script.reset_mode(self.env) == "SameStep"
-        if self.config and (unknown := set(self.logged) - info.keys()):
+        if self.is_envpool and (unknown := set(self.logged) - info.keys()):
             raise self.script.RunError(f"info has no {unknown}: choose --log-info from {[*info]}")
         return result
 
@@ -147,20 +147,20 @@ class Envs(ScriptClass):
         outcome["reward"] = outcome["reward"] + value
         outcome["continues"] = outcome["continues"] * ~timed_out
 
-    def count(self, amounts: Info, ended: np.ndarray, info: Info) -> None:
+    def track_episodes(self, amounts: Info, ended: np.ndarray, info: Info) -> None:
         """Count whether an episode has had a success, and the logged entries of its last step."""
         succeeded = np.zeros_like(ended)
         for key in {"success", "is_success"} & {*info, *info.get("final_info", ())}:
             with suppress(self.script.RunError):  # the entry means something else
                 succeeded |= self.entry(info, key, ended) > 0
                 # An episode that ended before the entry first came had no success.
-                self.last.setdefault("success", 0 * self.last["length"])
-        if "success" in self.last:
-            had_one = ~self.ended & (self.present["success"] > 0)
+                self.last_episode.setdefault("success", 0 * self.last_episode["length"])
+        if "success" in self.last_episode:
+            had_one = ~self.ended & (self.current_episode["success"] > 0)
             amounts["success"] = amounts["length"] & succeeded & ~had_one
         for key in self.logged:
             amounts[f"info/{key}"] = np.where(ended, self.entry(info, key, ended), 0)
-        super().count(amounts, ended, info)
+        super().track_episodes(amounts, ended, info)
 
     def entry(self, info: Info, key: str, ended: np.ndarray) -> np.ndarray:
         """info[key] for each environment, with NaN where there is none."""

@@ -21,7 +21,7 @@ class OutsideMask:
         self.env = env = envs.env
         self.space = env.single_observation_space  # of the observations with their mask
         # In envpool only legal_action_mask counts: its Taxi has action_mask, but allows every move.
-        keys: tuple[str, ...] = INFO_KEYS[:1] if envs.config else INFO_KEYS
+        keys: tuple[str, ...] = INFO_KEYS[:1] if envs.is_envpool else INFO_KEYS
         has_mask_inside = spaces.masks_in(spaces.leaves(self.script, self.space, []))
         if has_mask_inside or env.single_action_space.dtype in (np.float32, np.float64):
             keys = ()

@@ -1,5 +1,6 @@
 """A run under way: the runner's counterpart of a script's `train`."""
 
+import copy
 import signal
 import sys
 import time
@@ -79,9 +80,14 @@ class Run:
         given = settings.checked(runner, given)
         distributed.join(script, given, cleanup)
         given, launches = distributed.resumed_if_restarted(runner, given)
-        plan = partial(planning.prepare, runner, given, make_envs, eval_envs)
-        args, start = by_leader(script, plan)
-        self.args = args
+
+        def plan() -> tuple[Info, Info]:
+            used, start = planning.prepare(runner, given, make_envs, eval_envs)
+            return vars(used), start  # its class may be one that pickle cannot send
+
+        values, start = by_leader(script, plan)
+        self.args = args = copy.copy(given)
+        vars(args).update(values)
         self.folder = Folder(runner, args, start | {"launches": launches}, eval_envs or make_envs)
         by_leader(script, partial(self.folder.claim, cleanup))
         self.summary = by_leader(script, self.folder.read_summary)

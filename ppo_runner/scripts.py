@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import sys
+from collections import defaultdict
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,7 +12,7 @@ from ppo_runner import runner
 
 KINDS = "ppo_discrete", "ppo_continuous"
 NEEDED = "Args", "Agent", "Envs", "Fast", "Report", "RunError", "Task", "plan", "ppo"
-ORIGINALS: dict[tuple[ModuleType, str], Any] = {}  # of the names that a program has replaced
+REPLACED: dict[tuple[ModuleType, str], list] = defaultdict(list)  # what each name held before
 
 
 class ScriptError(ValueError):
@@ -72,14 +73,14 @@ class StandIn(ModuleType):
         if name.startswith("__") or name in vars(self):
             super().__setattr__(name, value)
         elif hasattr(self.runner.script, name):
-            ORIGINALS.setdefault((self, name), getattr(self.runner.script, name))
+            REPLACED[self, name].append(getattr(self.runner.script, name))
             setattr(self.runner.script, name, value)
         else:
             raise AttributeError(f"{self.runner.script.__file__} has no {name} to replace")
 
     def __delattr__(self, name: str) -> None:
         """Undo a replacement. That is how `unittest.mock.patch` and pytest end theirs."""
-        if (self, name) in ORIGINALS:
-            setattr(self.runner.script, name, ORIGINALS.pop((self, name)))
+        if REPLACED[self, name]:
+            setattr(self.runner.script, name, REPLACED[self, name].pop())
         else:
             super().__delattr__(name)

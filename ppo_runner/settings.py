@@ -91,13 +91,13 @@ def recall(runner: Any, given: Any) -> tuple[Any, Info]:
     kept = as_given(saved, type(args))
     if args.evaluate:
         kept["capture_video"] = False
-    return script.on_top_of(kept, args), saved
+    return script.merge_with_saved(kept, args), saved
 
 
 def starting_from(script: Any, saved: Info, args: Any) -> Any:
     """With --init-from a run takes the saved network, and its task unless another is named."""
     inherited = {name: saved[name] for name in ("env_id", "env_kwargs", "hidden_sizes")}
-    merged = script.on_top_of(inherited, args)
+    merged = script.merge_with_saved(inherited, args)
     args.hidden_sizes = merged.hidden_sizes
     args.env_id = merged.env_id or saved["env_id"]
     if args.env_id == saved["env_id"]:

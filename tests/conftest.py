@@ -91,7 +91,12 @@ def trained(small):
 @pytest.fixture
 def traced(monkeypatch):
     """Runs what torch.compile traced as it is, which is much quicker to start than C++."""
-    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *_: graph.forward)
+
+    def compile(graph, examples, options):
+        needs = [x.requires_grad for x in examples]  # generated code would not ask its inputs
+        return lambda *inputs: graph.forward(*map(torch.Tensor.requires_grad_, inputs, needs))
+
+    monkeypatch.setattr(torch._inductor, "compile", compile)
 
 
 @pytest.fixture

@@ -153,7 +153,9 @@ def test_the_mean_action_is_that_of_many_samples_at_a_bound(cook):
     assert agent(obs).item() > sampled + 0.2
 
 
-@pytest.mark.parametrize("ppo", ["ppo_discrete", "ppo_continuous", "discrete", "continuous"], indirect=True)
+@pytest.mark.parametrize(
+    "ppo", ["ppo_discrete", "ppo_continuous", "discrete", "continuous"], indirect=True
+)
 def test_exports_give_the_same_actions(cook, ppo):
     names = cook("Export with", ppo)
     assert sorted(x.name for x in Path().glob("policy*")) == ["policy.onnx", "policy.pt2"]

@@ -10,8 +10,19 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SMALL, assert_same, both, checkpoint, command, curve, edited, python
-from helpers import refused, script_of
+from helpers import (
+    ROOT,
+    SMALL,
+    assert_same,
+    both,
+    checkpoint,
+    command,
+    curve,
+    edited,
+    python,
+    refused,
+    script_of,
+)
 from toys import Toy, toys
 
 import ppo_continuous
@@ -162,7 +173,10 @@ TARGET = "    target: Tensor  # what V(s) should have been\n"
 OUTCOME = "continues=~terminated, valid=valid)"
 EDITS = {
     "Args and a loss": (
-        [(CLIP, f"    my_coef: float = 7.0\n{CLIP}"), (LOGGED, f"{LOGGED} | {{'mine': args.my_coef}}")],
+        [
+            (CLIP, f"    my_coef: float = 7.0\n{CLIP}"),
+            (LOGGED, f"{LOGGED} | {{'mine': args.my_coef}}"),
+        ],
         lambda: curve("run", "losses/mine") == [7] * 4,
     ),
     "Rollout and the environments": (
@@ -214,7 +228,9 @@ def test_the_command_runs_a_copy_with_its_flags_and_says_which_file(ppo):
 def test_a_resume_does_not_forget_that_a_copy_trained_the_run(ppo, small):
     copy = edited(ppo, ("total = policy_loss -", "total = 2 * policy_loss -"))
     copy.train(small(copy, run_dir="run"))
-    refused(ppo, ppo.Args(resume="run", total_timesteps=640), "by mine.py: give that file to --script")
+    refused(
+        ppo, ppo.Args(resume="run", total_timesteps=640), "by mine.py: give that file to --script"
+    )
     assert copy.train(copy.Args(resume="run", total_timesteps=640))["global_step"] == 640
 
 
@@ -226,7 +242,11 @@ def test_a_file_that_is_edited_again_is_loaded_again(ppo):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [([], "takes one file"), (["nowhere.py"], "there is no Python file"), (["other.py"], "no copy of")],
+    [
+        ([], "takes one file"),
+        (["nowhere.py"], "there is no Python file"),
+        (["other.py"], "no copy of"),
+    ],
 )
 def test_what_is_no_script_is_refused_in_a_line(ppo, monkeypatch, words, message):
     Path("other.py").write_text("SCRIPT = 'ppo_discrete'")

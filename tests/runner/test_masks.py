@@ -40,6 +40,10 @@ class Board(gym.Env):
         return obs, 1.0, self.np_random.random() < 0.3, False, info
 
 
+def rows_of(agent, obs):
+    return torch.cat(agent.task.columns(agent.task.parts(obs)), 1)
+
+
 def shuffled_dict(rng, **parts):
     return Dict([(key, parts[key]) for key in rng.permutation(list(parts)).tolist()])
 
@@ -88,7 +92,9 @@ def test_no_illegal_move_and_no_leak_in_a_random_layout(ppo, small, seed):
         lambda module, x, features: seen.append(features)
     )
     before = agent.value(obs)
+    agent.networks(rows_of(agent, obs))  # as in training, with the critic's part
     secret["x"] *= -1
+    agent.networks(rows_of(agent, obs))
     assert not torch.equal(agent.value(obs), before) and torch.equal(*seen)
 
 

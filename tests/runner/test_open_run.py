@@ -171,7 +171,9 @@ def test_any_setting_of_ones_own_comes_back_on_a_resume(ppo):
         levels: list[int] = field(default_factory=lambda: [1])
 
     flags = "--num-envs 4 --total-timesteps 1 --no-compile --eval-episodes 0 --run-dir run"
-    first = ppo.train(ppo.parse([*flags.split(), "--levels", "3", "4", "--data", "x"], Mine))["args"]
+    first = ppo.train(ppo.parse([*flags.split(), "--levels", "3", "4", "--data", "x"], Mine))[
+        "args"
+    ]
     longer = first["total_timesteps"] * 2
     args = ppo.parse(["--resume", "run", "--total-timesteps", str(longer)], Mine)
     assert ppo.recall(args)[0].data == Path("x")

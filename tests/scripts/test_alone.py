@@ -1,4 +1,4 @@
-"""A script by itself: what it trains, how it stops and goes on, and what it leaves to the runner."""
+"""A script by itself: what it trains, how it stops and resumes, and what it leaves to the runner."""
 
 import json
 import re
@@ -120,7 +120,9 @@ def test_so_are_these_settings(ppo, small, changes):
 def test_so_are_the_runners_flags_and_torchrun(ppo, launcher):
     flags = [] if launcher else ["--capture-video"]
     done = python(*launcher, ppo.__file__, *SMALL, *flags, check=False)
-    assert done.returncode and f"needs the runner: use {ppo.SCRIPT.replace('_', '-')}\n" in done.stderr
+    assert (
+        done.returncode and f"needs the runner: use {ppo.SCRIPT.replace('_', '-')}\n" in done.stderr
+    )
 
 
 def test_a_wrapper_that_would_falsify_the_scores_is_refused(ppo, small):
@@ -161,7 +163,8 @@ def test_a_signal_saves_the_run_and_ends_it_with_a_failure(ppo, spawn, number):
 
 
 @pytest.mark.parametrize(
-    ("late_reward", "error"), [(lambda: 1 / 0, "division"), (lambda: np.nan, "from the environment")]
+    ("late_reward", "error"),
+    [(lambda: 1 / 0, "division"), (lambda: np.nan, "from the environment")],
 )
 def test_an_error_leaves_the_last_whole_iteration(ppo, small, late_reward, error):
     envs = toys(ppo, reward=lambda toy, actions: late_reward() if len(toy.actions) > 24 else 1.0)

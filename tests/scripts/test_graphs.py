@@ -21,8 +21,8 @@ MOVES_MID_RUN = LOOP, LOOP + HALVE
 def with_and_without(ppo, small, monkeypatch, *edits, fuse=False, **changes):
     replay.install(monkeypatch, fuse)
     copy = edited(ppo, ON_A_CPU, *edits)
+    copy.Linear, copy.Activation = torch.nn.Linear, torch.nn.Tanh  # which round alike either way
     copy.train(small(copy, compile=True, run_dir="graphed", **SIZES | changes))
-    monkeypatch.setattr(torch.compiler, "is_dynamo_compiling", lambda: True)  # the same layers
     copy.train(small(copy, compile=False, run_dir="plain", **SIZES | changes))
     assert replay.Graph.replays > 50
     return [(checkpoint(x)["agent"], curve(x, "losses/value_loss")) for x in ["graphed", "plain"]]

@@ -123,7 +123,7 @@ def test_a_term_has_one_number_for_each_sample_or_one_for_all(ppo, monkeypatch):
     def add(term):
         def critic_loss(*arguments):
             total, logged = usual(*arguments)
-            return ppo.Loss(total + term(total), logged | {"mine": term(total)})
+            return ppo.Loss(total + term(total), logged | {"mine": term(total).squeeze()})
 
         monkeypatch.setattr(ppo, "critic_loss", critic_loss)
         return Rig(ppo).fill().update()["losses/mine"]
