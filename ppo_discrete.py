@@ -105,7 +105,7 @@ def ppo(
 ) -> Iterator[tuple[dict[str, float], Rollout, Log]]:
     """The training loop. It yields after each iteration, so that its caller can log and save."""
     rollout = allocate_rollout(networks, pools, args.num_steps)  # once, on the networks' device
-    log: Log = {}  # what the losses report about each row of the rollout
+    log: Log = {}  # what the losses report about each row of the flat rollout
     args = TensorArgs(args, networks.device)  # so that you can anneal a coefficient cheaply
     while schedule.step < args.total_timesteps:
         schedule.set_learning_rate(optimizer, args)
@@ -156,7 +156,7 @@ def collect(networks: ActorCritic, pools: Sequence[Envs], rollout: Rollout, fast
     device = networks.device
     # rows[t, i] has the row numbers of pool i's environments at step t.
     rows = torch.arange(rollout.valid.numel(), device=device).view(steps + 1, len(pools), -1)
-    act_step = fast.compile(partial(act, networks, rollout))
+    act_step = partial(act, networks, rollout.flat())
     outcomes = []
     with torch_threads(1):  # leave the other cores to the environments
         for t in range(steps + 1):
@@ -164,17 +164,16 @@ def collect(networks: ActorCritic, pools: Sequence[Envs], rollout: Rollout, fast
             for i, pool in enumerate(pools):
                 if t > 0:
                     outcomes.append(pool.recv())  # wait for the step, which renews pool.obs
-                action = act_step(rows[t, i], pool.obs.to(device, non_blocking=True))
+                action = fast.call(act_step, rows[t, i], pool.obs.to(device, non_blocking=True))
                 if t < steps:  # the last rows are only there for their values
                     pool.send(action)
     store_outcomes(outcomes, rollout)  # each step's reward, continues and valid
 
 
-def act(networks: ActorCritic, rollout: Rollout, rows: Tensor, obs: Tensor) -> Tensor:
+def act(networks: ActorCritic, table: Rollout, rows: Tensor, obs: Tensor) -> Tensor:
     """Sample a from π(·|s), record it in these rows, and return it for the environments."""
     policy, value = networks(obs)
     action = policy.sample()
-    table = rollout.flat()
     table.obs[rows] = obs
     table.action[rows] = action
     table.log_prob[rows] = policy.log_prob(action)
@@ -594,13 +593,13 @@ def run_epoch(gradient_step: partial, minibatches: Sequence[Tensor], log: Log, f
             step(rows)
 
     if fast.second_thread:
-        actor_step = fast.compile(partial(gradient_step, learners=("actor",)))
-        critic_step = fast.compile(partial(gradient_step, learners=("critic",)))
-        if can_run_in_parallel(actor_step.check(example), critic_step.check(example)):
+        actor_step = fast.compile(partial(gradient_step, learners=("actor",)), example)
+        critic_step = fast.compile(partial(gradient_step, learners=("critic",)), example)
+        if can_run_in_parallel(actor_step.launch, critic_step.launch):
             critic_done = fast.second_thread.submit(run, critic_step)
             run(actor_step)
             return critic_done.result()
-    run(fast.compile(gradient_step))
+    run(fast.compile(gradient_step, example))
 
 
 def minibatch(rollout: Rollout, rows: Tensor, value_norm: Normaliser) -> Rollout:
@@ -638,14 +637,14 @@ def record(log: Log, rollout: Rollout, rows: Tensor, losses: list[Loss]) -> None
     for loss in losses:
         for name, x in loss.logged.items():
             if name not in log:
-                log[name] = torch.zeros_like(rollout.reward)
-            log[name].view(-1)[rows] = x.detach().float()
+                log[name] = torch.zeros_like(rollout.flat().reward)
+            log[name][rows] = x.detach().float()
 
 
 def diagnostics(optimizer: Optimizer, rollout: Rollout, log: Log) -> dict[str, Tensor]:
     """The numbers for TensorBoard. The losses are means over the last epoch."""
     columns = [rollout.reward, rollout.target, rollout.target - rollout.value, *log.values()]
-    means, stds, _ = moments(torch.stack(columns, dim=2), rollout.valid)
+    means, stds, _ = moments(torch.stack([x.flatten() for x in columns]).T, rollout.valid)
     mean_reward, _, _, *mean_losses = means
     _, target_std, error_std, *_ = stds
     numbers = {f"losses/{name}": x for name, x in zip(log, mean_losses, strict=True)}
@@ -1151,7 +1150,8 @@ def default_of(field: dataclasses.Field) -> Any:
 
 def choose_task(args: Args, make_envs: MakeEnvs, saved: Info) -> None:
     missing = saved.get("own_envs") and not make_envs
-    require(not missing, "the saved run had its own environments: call train with make_envs")
+    cause = f"the saved run had its own environments, which neither a script nor {RUNNER} can build"
+    require(not missing, f"{cause}: call train with make_envs")
     unused = make_envs and args.env_kwargs and type(args) is Args  # a subclass may hand them on
     require(not unused, "env_kwargs cannot reach make_envs: pass them in there")
     args.env_id = args.env_id or ("custom" if make_envs else DEFAULT_TASK)
@@ -1319,8 +1319,12 @@ class Fast(ExitStack):
         if args.compile:
             self.enter_context(torch._dynamo.config.patch(TRACING))
 
-        has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
-        networks.bf16 = args.bf16 and has_bf16 and not on_gpu
+        cpu = {} if on_gpu else torch.cpu.get_capabilities()
+        networks.bf16 = args.bf16 and cpu.get("avx512_bf16", False)
+        is_amd_without_bf16 = cpu.get("avx512_bf16") and not (args.bf16 or cpu.get("amx_bf16"))
+        if is_amd_without_bf16 and args.optimizer == "adam":  # Muon's small products would slow
+            # There this setting keeps float32, but picks oneDNN, which is twice as fast as MKL.
+            self.change(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")  # type: ignore
         self.change(torch.backends.cudnn, "deterministic", args.torch_deterministic)
         matmul = torch.backends.cuda.matmul
         if on_gpu and matmul.fp32_precision != "tf32":
@@ -1346,8 +1350,8 @@ class Fast(ExitStack):
         self.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
-    def compile(self, step: partial, generate_code: bool = True) -> Any:
-        """The same step, made ready to be called many times."""
+    def compile(self, step: partial, *examples: Tensor, generate_code: bool = True) -> Any:
+        """The step as it is now, for a loop that only calls it, on tensors like these."""
         if not self.args.compile:
             return step
         modules = [x for x in step.args if isinstance(x, nn.Module)]
@@ -1355,13 +1359,18 @@ class Fast(ExitStack):
         if key not in self.replays:
             replay = Replay(step.func, self.options if generate_code else {}, self.graphs)
             self.replays[key] = self.enter_context(closing(replay))
-        self.replays[key].unchecked = step
+        self.replays[key].check(step, examples)
         return self.replays[key]
+
+    def call(self, step: partial, *tensors: Tensor) -> Any:
+        """Call a step that runs many times an iteration. Its next call may overwrite the result."""
+        return self.compile(step, *tensors)(*tensors)
 
     def run(self, function: Callable, *arguments: Any) -> Any:
         """Call a step that runs once an iteration. Only a CUDA graph makes that much faster."""
         if self.graphs and self.args.num_steps <= 128:  # a longer loop would be slow to trace
-            return self.compile(partial(function, *arguments), generate_code=False)()
+            result = self.compile(partial(function, *arguments), generate_code=False)()
+            return optree.tree_map(torch.clone, result)
         return function(*arguments)
 
 
@@ -1369,12 +1378,11 @@ class Replay:
     """Does what `step(*tensors)` does. Each result lasts until the next call.
 
     Before every call, torch.compile checks all that it assumed, which costs as much as a small
-    step. So it is called only once after each `Fast.compile`, and `backend` makes that call run
-    nothing, but hand over the compiled kernels and their inputs. Later calls copy their tensors
-    into those inputs, and launch the kernels directly: on a GPU, as one CUDA graph.
+    step. So it is called only once, by `Fast.compile`, and `backend` makes that call run
+    nothing, but hand over the compiled kernels and their inputs. Later calls put their tensors
+    among those inputs, and launch the kernels directly: on a GPU, as one CUDA graph.
     """
 
-    unchecked: partial = None  # the step, until torch.compile has checked it
     launch: Launch = None
     graph: Any = None
 
@@ -1385,40 +1393,50 @@ class Replay:
         self.buffers: list[Tensor] = []  # they take the place of the tensors of each call
 
     def __call__(self, *tensors: Tensor) -> Any:
-        if self.unchecked:
-            self.check(*tensors)
+        require(self.fits(tensors), "a step's tensors differ in size or type: pass --no-compile")
+        if self.use_graph:
+            self.launch_as_graph(tensors)
+        else:
+            given = dict(zip(map(id, self.buffers), map(Tensor.contiguous, tensors), strict=True))
+            self.outputs = self.launch.kernels(*[given.get(id(x), x) for x in self.launch.inputs])
+        return optree.tree_map(lambda index: self.outputs[index], self.output_indices)
+
+    def launch_as_graph(self, tensors: Sequence[Tensor]) -> None:
         for buffer, x in zip(self.buffers, tensors, strict=True):
-            buffer.copy_(x)
+            buffer.copy_(x)  # a graph always reads the same memory
         self.calls += 1
-        if not self.use_graph or self.calls <= 3:  # torch advises ordinary calls before recording
+        if self.calls <= 3:  # torch advises ordinary calls before recording
+            writes = [x._version for x in self.buffers]  # torch counts the writes to a tensor
             self.outputs = self.launch.kernels(*self.launch.inputs)
+            is_intact = writes == [x._version for x in self.buffers]
+            require(is_intact, "a step changes a tensor of its call: give that one to `partial`")
         elif self.calls == 4:
             self.graph = torch.cuda.CUDAGraph()  # "thread_local" lets NCCL's thread use the GPU too
             with torch.cuda.graph(self.graph, None, torch.cuda.Stream(), "thread_local"):
                 self.outputs = self.launch.kernels(*self.launch.inputs)  # recording runs nothing
         if self.graph:
             self.graph.replay()
-        return optree.tree_map(lambda index: self.outputs[index], self.output_indices)
 
-    def check(self, *tensors: Tensor) -> Launch:
+    def fits(self, tensors: Sequence[Tensor]) -> bool:
+        return [(x.shape, x.dtype) for x in tensors] == [(x.shape, x.dtype) for x in self.buffers]
+
+    def check(self, step: partial, examples: Sequence[Tensor]) -> None:
         """Have torch.compile find the right kernels. It compiles again if an edit needs that."""
-        self.buffers = self.buffers or [x.clone() for x in tensors]
-        launch = self.ask_torch()
+        if not self.fits(examples):
+            self.buffers = [x.contiguous().clone() for x in examples]
+        launch = self.ask_torch(step)
         if launch != self.launch:
             # A launch cannot repeat an assignment to a Python variable. A step that makes one gets
             # other kernels at each call, or has outputs that it does not return.
             returned = len(set(optree.tree_leaves(self.output_indices)))
-            can_replay = launch == self.ask_torch() and launch.output_count == returned
+            can_replay = launch == self.ask_torch(step) and launch.output_count == returned
             fix = "keep it in a tensor and change that in place, or pass --no-compile"
-            require(can_replay, f"{self.unchecked.func.__name__} keeps state in Python: {fix}")
+            require(can_replay, f"{step.func.__name__} keeps state in Python: {fix}")
             self.close()
             self.launch = launch
             self.calls = 0
-        self.unchecked = None
-        return self.launch
 
-    def ask_torch(self) -> Launch:
-        step = self.unchecked
+    def ask_torch(self, step: partial) -> Launch:
         self.output_indices = self.compiled(*step.args, *self.buffers, **step.keywords)
         return HANDED_OVER.pop()
 
@@ -1463,7 +1481,6 @@ class Launch:
         with torch.random.fork_rng(devices=[]):
             self.kernels(*copies)
             is_random = not before.equal(torch.get_rng_state())
-        # torch counts the writes to a tensor in its `_version`.
         return {at for at, x in zip(self.addresses, copies, strict=True) if x._version}, is_random
 
 
@@ -1584,6 +1601,7 @@ class Envs:
             leave_to_runner(special or space.shape is None, f"there is obs{keys or ''} = {space}")
             leave_to_runner(is_image(space) and len(parts) > 1, "an image has parts beside it")
         task = lay_out(parts, describe_actions(env.single_action_space))
+        task.check_values(task.parts(obs))
         return task.kept_as(saved) if saved else task
 
     def read(self, obs: Any, info: Info) -> Tensor:
@@ -1673,6 +1691,9 @@ def check_env(env: Any, count: int) -> Info:
             layer = layer.env
         found = hasattr(layer, name) or any(ask_each(env, "has_wrapper_attr", name))
         require(not found, f"{kind} would falsify the scores: drop it, as the agent normalises")
+    if isinstance(env.unwrapped, gym.vector.SyncVectorEnv):
+        distinct = {id(single.unwrapped) for single in env.unwrapped.envs}
+        require(len(distinct) == count, "the environments share one object: build each its own")
     return config
 
 
@@ -1736,10 +1757,12 @@ class EnvPool(gym.vector.VectorEnv):
             threads = math.ceil(half / count)
         self.num_envs = num_envs
         self.pools = []
+        self.shares = []  # each pool's slice of the environments
         for ids in np.array_split(np.arange(num_envs), count):
             sizes = dict(num_envs=len(ids), batch_size=len(ids), seed=seed + int(ids[0]))
             pool = envpool.make_gymnasium(env_id, **sizes, **{"num_threads": threads} | options)
             self.pools.append(pool)
+            self.shares.append(slice(ids[0], ids[-1] + 1))
         with warnings.catch_warnings(action="ignore"):  # Gymnasium's, on envpool's float64 bounds
             self.single_observation_space = pool.observation_space
             self.single_action_space = pool.action_space
@@ -1758,14 +1781,16 @@ class EnvPool(gym.vector.VectorEnv):
         return self.recv()
 
     def send(self, actions: np.ndarray) -> None:
-        for pool, share in zip(self.pools, np.array_split(actions, len(self.pools)), strict=True):
-            pool.send(share)
+        for pool, share in zip(self.pools, self.shares, strict=True):
+            pool.send(actions[share])
 
     def recv(self) -> Any:
         obs, reward, terminated, truncated, info = joined([pool.recv() for pool in self.pools])
         if self.cut.any():  # they spend this step on their reset
-            shares = zip(self.pools, np.array_split(self.cut, len(self.pools)), strict=True)
-            firsts = [pool.reset(np.int32(np.flatnonzero(x))) for pool, x in shares if x.any()]
+            firsts = []
+            for pool, share in zip(self.pools, self.shares, strict=True):
+                if self.cut[share].any():
+                    firsts.append(pool.reset(np.int32(np.flatnonzero(self.cut[share]))))
             stale = optree.tree_leaves((obs, info))
             for x, first in zip(stale, optree.tree_leaves(joined(firsts)), strict=True):
                 x[self.cut] = first
@@ -1836,6 +1861,19 @@ class Task:
         if self.shapes not in (shapes, [shape[1:] for shape in shapes]):
             raise RunError(f"an observation has shapes {shapes}: give {self.shapes}, or a batch")
         return shapes != self.shapes
+
+    def check_values(self, parts: list[Tensor]) -> None:
+        """Refuse values that their space does not allow, and that would be misread in silence."""
+        for x, image in zip(parts, self.images, strict=False):
+            is_scaled = image["low"].dtype == torch.uint8 and (x % 1).any()
+            require(
+                not is_scaled, "an image has fractions, but its space is uint8: do not scale it"
+            )
+        for x, (keys, one_hot_range) in zip(parts, self.fields, strict=True):
+            if one_hot_range:
+                first, stop = one_hot_range
+                fits = ((first <= x) & (x < stop) & (x % 1 == 0)).all()
+                require(fits, f"obs{keys or ''} must hold whole numbers from {first} to {stop - 1}")
 
     def columns(self, parts: list[Tensor]) -> list[Tensor]:
         """What each part of a batch adds to the rows. An image of bytes stays in bytes."""
@@ -1919,8 +1957,9 @@ class Agent(nn.Module):
         parts = task.parts(obs)
         is_batch = task.is_batch(parts)
         rows = torch.cat(task.columns([x if is_batch else x[None] for x in parts]), dim=1)
-        has_nan = not torch.compiler.is_compiling() and rows.isnan().any()  # an export cannot look
-        require(not has_nan, "an observation holds NaN: check where it comes from")
+        if not torch.compiler.is_compiling():  # an export cannot look at values
+            require(not rows.isnan().any(), "an observation holds NaN: check where it comes from")
+            task.check_values(parts)
         return rows, is_batch
 
 
@@ -1984,6 +2023,9 @@ def play_episodes(agent: Agent, open_envs: Callable, args: Args, count: int, sam
 
 FORMAT = 5
 CHECKPOINT_SECONDS = 180
+# What it takes to read NumPy's numbers, which the oldest checkpoints may hold.
+NUMPY_NUMBERS: list = [np.int64(0).__reduce__()[0], np.dtype]
+NUMPY_NUMBERS += [type(np.dtype(code)) for code in "bhilqefd"]
 
 
 def load_agent(run_dir: str | Path) -> Agent:
@@ -2085,9 +2127,9 @@ def read_checkpoint(source: str | Path) -> Info:
     path = checkpoint_in(source)
     require(path.is_file(), f"there is no {path}: name the folder of an earlier run")
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(path) as archive, torch.serialization.safe_globals(NUMPY_NUMBERS):
             require(not archive.testzip(), "a checksum differs")
-        saved = torch.load(path, map_location="cpu", weights_only=True)
+            saved = torch.load(path, map_location="cpu", weights_only=True)
         script, version = saved["script"], int(saved["format"])
     except Exception as error:  # damaged bytes can raise almost anything
         raise RunError(f"{path} is damaged, cut short or no checkpoint: restore a copy") from error
@@ -2167,8 +2209,8 @@ class Report:
         tqdm.write(f"evaluation at step {self.step:,}: {line}")
         return self.write(numbers)
 
-    def write(self, numbers: Info) -> Info:
-        summary = tensorboard.summary.Summary()  # one event for all: each costs a checksum
+    def write(self, numbers: Info, other_charts: Sequence = ()) -> Info:
+        summary = tensorboard.summary.Summary(value=other_charts)  # one event is faster than many
         for tag, x in numbers.items():
             summary.value.add(tag=tag, simple_value=x)
         with writing_to(self.args.run_dir):
@@ -2193,18 +2235,27 @@ class Report:
 
 
 def main() -> None:
-    tune_process()
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
-    try:
-        words = sys.argv[1:]
-        flags = flags_in(words)
+    with command_line():
+        flags = flags_in(sys.argv[1:])
         for flag in "--script", "--init-from", "--log-info", "--capture-video":
             leave_to_runner(flag in flags, f"you gave {flag}")
         require(flags.count("--env-kwargs") < 2, "--env-kwargs came twice: give all pairs at once")
-        train(parse(words))
+        train(parse(sys.argv[1:]))
+
+
+@contextmanager
+def command_line() -> Iterator[None]:
+    """Bad input ends the program with one line, and Ctrl-C with none. Any run is saved by then."""
+    tune_process()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
+    try:
+        yield
     except RunError as error:
         sys.exit(f"error: {error}")
-    except KeyboardInterrupt:  # the run is saved by now
+    except BrokenPipeError:  # nobody reads the output any more, as after `| head`
+        sys.stdout = None  # or Python would try to flush it again
+        sys.exit(141)
+    except KeyboardInterrupt:
         sys.exit(130)
 
 
@@ -2222,7 +2273,6 @@ def tune_process() -> None:
 
 def parse(words: Sequence[str], kind: type[Args] = Args) -> Any:
     """The settings that these words of a command line name."""
-
     readers = {int: parse_number, float: parse_number, Any: parse_value}
     rules = tyro.constructors.ConstructorRegistry()
 

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import optree
 import torch
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
@@ -15,9 +14,6 @@ from ppo_runner.envs import POOL_SETTINGS
 from ppo_runner.extension import Info
 from ppo_runner.machine import torch_defaults
 from ppo_runner.spaces import column_count
-
-# What it takes to read NumPy's numbers, which format 1 may hold.
-NUMPY: list = [np.int64(0).__reduce__()[0], np.dtype, *(type(np.dtype(c)) for c in "bhilqefd")]
 
 OLD_NAMES = (  # of weights in formats 1 to 3, and what takes their place
     ("^value_norm", "networks.value_norm"),
@@ -32,8 +28,7 @@ DROPPED = r"networks\.(outcomes|\w+_norm\.sums|actor\.actions\.(counts|start|str
 
 @torch_defaults()
 def read(runner: Any, source: str | Path) -> Info:
-    with torch.serialization.safe_globals(NUMPY):
-        saved = runner.script.read_checkpoint(source)
+    saved = runner.script.read_checkpoint(source)
     for migrate in (from_format_1, from_format_2, from_format_3)[saved["format"] - 1 :]:
         migrate(runner, saved)
     if saved["format"] <= 4 and "networks.memory.remember" in saved["agent"]:

@@ -1,10 +1,9 @@
 """The commands ppo-discrete and ppo-continuous."""
 
-import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ppo_runner import scripts
@@ -30,19 +29,12 @@ def main(runner: Any) -> None:
 @contextmanager
 def command_line(*runners: Any) -> Iterator[None]:
     """For a program's `main`: bad input ends it with one line, and Ctrl-C with none."""
-    runners[0].script.tune_process()
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     show = threading.excepthook  # a full disk also stops TensorBoard's thread; the run reports it
     threading.excepthook = lambda hook: isinstance(hook.exc_value, OSError) or show(hook)
-    try:
+    with ExitStack() as stack:
+        for runner in runners:  # each script has its own RunError
+            stack.enter_context(runner.script.command_line())
         yield
-    except tuple(runner.script.RunError for runner in runners) as error:
-        sys.exit(f"error: {error}")
-    except BrokenPipeError:  # nobody reads on, as after `| head`. Any run has been saved
-        sys.stdout = None  # or Python would try to flush it once more
-        sys.exit(128 + 13)  # the status that SIGPIPE gives
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 def parse(runner: Any, words: Sequence[str], kind: type) -> Any:

@@ -38,7 +38,10 @@ def join(script: Any, args: Any, cleanup: ExitStack) -> None:
         # End the group, or Python's exit may crash. But not after an error on NCCL: that can hang.
         cleanup.push(lambda error, *_: None if error and on_gpu else dist.destroy_process_group())
         threads = script.cores()  # torchrun would leave each rank one thread
-    if dist.is_initialized() and dist.get_backend() == "nccl":  # it would send them by the GPU
+    # NCCL would send Python objects by way of the GPU, and wait for it. Gloo does not, but it may
+    # pick a network interface that other machines cannot reach, unless it is told which to use.
+    gloo_connects = local_world_size() == world_size() or "GLOO_SOCKET_IFNAME" in os.environ
+    if dist.is_initialized() and dist.get_backend() == "nccl" and gloo_connects:
         with script.background_workers():
             OBJECT_GROUPS.append(dist.new_group(timeout=WAIT, backend="gloo"))
         cleanup.callback(lambda: dist.destroy_process_group(OBJECT_GROUPS.pop()))

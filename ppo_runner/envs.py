@@ -11,11 +11,12 @@ import numpy as np
 import optree
 import torch
 from gymnasium.spaces import Space
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
 from torch import Tensor
 
 from ppo_runner import machine, masks, spaces
 from ppo_runner.extension import Info, ScriptClass
+from ppo_runner.spaces import on_host
 
 POOL_SETTINGS = {"seed", "num_envs", "batch_size"}  # envpool's, which only the run may set
 HANDLED_INFO = {*masks.INFO_KEYS, "opponent_is_next"}  # the script's `Envs` would refuse these
@@ -78,14 +79,11 @@ class Envs(ScriptClass):
             task.is_batch(parts) and len(parts[0]) == self.env.num_envs,
             "reset must give an observation for each environment, along axis 0",
         )
-        for x, (keys, one_hot) in zip(parts, task.fields, strict=True):
-            if one_hot or (task.actions.get("mask") and "action_mask" in keys):
-                low, high = one_hot or (0, 2)
-                values = x.double()
-                self.script.require(
-                    ((low <= values) & (values < high) & (values % 1 == 0)).all(),
-                    f"obs{keys or ''} must hold whole numbers from {low} to {high - 1}",
-                )
+        task.check_values(parts)
+        for x, (keys, _) in zip(parts, task.fields, strict=True):
+            if task.actions.get("mask") and "action_mask" in keys:
+                is_binary = ((x == 0) | (x == 1)).all()
+                self.script.require(is_binary, f"obs{keys} must hold whole numbers from 0 to 1")
         task = copy.copy(task)
         task.packs_bytes = True
         return task
@@ -109,18 +107,21 @@ class Envs(ScriptClass):
             super().send(action)
 
     def step(self) -> tuple:
+        step = super().step if self.has_stepped else self.first_step
+        obs, reward, terminated, truncated, info = step()
+        self.info = info
+        self.truncated = on_host(truncated)
+        return obs, on_host(reward), on_host(terminated), self.truncated, info
+
+    def first_step(self) -> tuple:
         """Step, and check the results' form. A ValueError of a later step is the task's own."""
         fix = "return obs, reward, terminated, truncated and an info dict, with one number a reward"
-        with self.script.explained(
-            "the first step failed", fix, () if self.has_stepped else ValueError
-        ):
+        with self.script.explained("the first step failed", fix, ValueError):
             obs, reward, terminated, truncated, info = super().step()
             if not isinstance(info, dict):
                 raise ValueError(f"its info is a {type(info).__name__}")
         self.has_stepped = True
-        self.info = info
-        self.truncated = on_host(truncated)
-        return obs, on_host(reward), on_host(terminated), self.truncated, info
+        return obs, reward, terminated, truncated, info
 
     def recv(self) -> dict[str, np.ndarray]:
         before = self.obs
@@ -149,7 +150,7 @@ class Envs(ScriptClass):
 
     def track_episodes(self, amounts: Info, ended: np.ndarray, info: Info) -> None:
         """Count whether an episode has had a success, and the logged entries of its last step."""
-        succeeded = np.zeros_like(ended)
+        succeeded = np.zeros(len(ended), bool)
         for key in {"success", "is_success"} & {*info, *info.get("final_info", ())}:
             with suppress(self.script.RunError):  # the entry means something else
                 succeeded |= self.entry(info, key, ended) > 0
@@ -160,7 +161,8 @@ class Envs(ScriptClass):
             amounts["success"] = amounts["length"] & succeeded & ~had_one
         for key in self.logged:
             amounts[f"info/{key}"] = np.where(ended, self.entry(info, key, ended), 0)
-        super().track_episodes(amounts, ended, info)
+        past_stagger = on_host(info.get("past_stagger", True))
+        super().track_episodes(amounts, ended, {"past_stagger": past_stagger})
 
     def entry(self, info: Info, key: str, ended: np.ndarray) -> np.ndarray:
         """info[key] for each environment, with NaN where there is none."""
@@ -168,7 +170,8 @@ class Envs(ScriptClass):
         with self.script.explained(f"info[{key!r}] cannot be read", "give a number for each env"):
             if key in info:
                 given = on_host(info[key]).astype(float).reshape(len(ended))
-                values = np.where(info.get(f"_{key}", True), given, np.nan)  # Gymnasium marks who
+                gave_one = on_host(info.get(f"_{key}", True))  # Gymnasium marks who did
+                values = np.where(gave_one, given, np.nan)
         final = info.get("final_info", {})  # after a same-step reset, `info` is the next episode's
         return np.where(ended, self.entry(final, key, ended), values) if key in final else values
 
@@ -191,10 +194,6 @@ class Envs(ScriptClass):
             super().close()
 
 
-def on_host(x: Any) -> np.ndarray:
-    return x.numpy(force=True) if isinstance(x, Tensor) else np.asarray(x)
-
-
 def check_env(script: Any, env: VectorEnv, envpool_config: Info) -> None:
     script.require(
         envpool_config.get("max_num_players", 1) == 1,
@@ -205,11 +204,6 @@ def check_env(script: Any, env: VectorEnv, envpool_config: Info) -> None:
         script.require(
             isinstance(getattr(env, name, None), Space),
             f"the VectorEnv's {name} is no Gymnasium space: set it to one",
-        )
-    if isinstance(env.unwrapped, SyncVectorEnv):
-        script.require(
-            len({id(x.unwrapped) for x in env.unwrapped.envs}) == env.unwrapped.num_envs,
-            "the vector's slots share one object: make each lambda build its own",
         )
 
 

@@ -50,7 +50,7 @@ class OutsideMask:
         key = self.source
         if key == METHOD:
             return np.stack(self.script.ask_each(self.env, METHOD))
-        gave_one = info.get(f"_{key}", key in info)  # Gymnasium marks who did
+        gave_one = spaces.on_host(info.get(f"_{key}", key in info))  # Gymnasium marks who did
         self.script.require(
             np.all(ended | gave_one), f"info[{key!r}] is missing at a step: give it with each move"
         )

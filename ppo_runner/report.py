@@ -18,6 +18,7 @@ class Report(ScriptClass):
     """The script's `Report`. Under torchrun only rank 0 has one."""
 
     episodes: Sequence[Info] = ()  # the last episodes of every rank's pools
+    histograms: Sequence = ()
 
     def __init__(self, args: Any, step: int):
         print(f"running {self.script.__file__}")
@@ -38,13 +39,11 @@ class Report(ScriptClass):
         renamed |= {f"charts/episodic_info/{key}": f"info/{key}" for key in self.args.log_info}
         return {renamed.get(tag, tag): x for tag, x in means.items()}
 
-    def ratios(self, ratios: Tensor) -> None:
-        """Add the histogram of these importance ratios."""
-        ratios = ratios[:: len(ratios) // 2048 + 1]  # more would wake NumPy's threads, which spin
+    def add_ratios(self, ratios: np.ndarray) -> None:
+        """Have the next `write` include a histogram of the result of `some_ratios`."""
+        ratios = ratios[ratios > 0].astype(float)
         if len(ratios):
-            with self.script.writing_to(self.args.run_dir):
-                chart = histogram("losses/ratio", ratios.double(), "sturges")
-                self.writer.file_writer.add_summary(chart, self.step)
+            self.histograms = histogram("losses/ratio", ratios, "sturges").value
 
     def show_progress(self, numbers: Info) -> None:
         """Say how the run is going: beside the bar, or without one in a line every 10 seconds."""
@@ -72,10 +71,20 @@ class Report(ScriptClass):
 
     def write(self, numbers: Info) -> Info:
         self.latest |= numbers
-        return super().write(numbers)
+        histograms, self.histograms = self.histograms, ()
+        return super().write(numbers, histograms)
 
     def summary(self, scores: Info, settings: Info) -> Info:
         for key in self.args.log_info:
             if "charts/episodic_length" in self.latest and f"info/{key}" not in self.latest:
                 tqdm.write(f"no episode ended with info[{key!r}]: check --log-info")
         return super().summary(scores, settings)
+
+
+def some_ratios(valid: Tensor, log: Info) -> Tensor:
+    """The importance ratios of up to 2,048 rows, with 0 for a row that is not valid."""
+    every = valid.numel() // 2048 + 1  # more rows would wake NumPy's threads, which spin
+    valid = valid.flatten()[::every]
+    if "old_approx_kl" not in log:  # it is −log ratio. An edit has taken it out
+        return valid.float()
+    return valid * (-log["old_approx_kl"][::every]).exp()

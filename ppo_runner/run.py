@@ -19,6 +19,7 @@ from ppo_runner.evaluation import NO_SCORES
 from ppo_runner.extension import Info
 from ppo_runner.folder import Folder
 from ppo_runner.memory import explaining_failed_allocations
+from ppo_runner.report import some_ratios
 
 STOP_SIGNALS = "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2"  # Ctrl-C, and how schedulers end a job
 
@@ -167,11 +168,7 @@ class Run:
         with explaining_failed_allocations(script):
             numbers, rollout, log = next(self.loop)
         script.check_finite(numbers, rollout, self.schedule.step)
-        # For the histogram, in which a 0 marks a row that is not valid. `snapshot` waits for it.
-        ratios = torch.where(
-            rollout.valid, (-log.get("old_approx_kl", rollout.reward * 0)).exp(), 0
-        )
-        ratios = ratios.to("cpu", non_blocking=True)
+        ratios = some_ratios(rollout.valid, log).to("cpu", non_blocking=True)  # `snapshot` waits
         self.folder.keep(self.snapshot())
         self.is_whole = self.has_changed = True
 
@@ -186,8 +183,8 @@ class Run:
         report.episodes = [episodes for episodes, _ in by_pool]
         bootstrapped = sum(value for _, value in by_pool)  # it is in the rewards, but is none
         numbers["charts/reward_per_step"] -= bootstrapped / (args.num_envs * args.num_steps)
+        report.add_ratios(ratios.numpy())
         numbers = report.iteration(folder.step, numbers, self.pools)
-        report.ratios(ratios[ratios > 0])
         report.show_progress(numbers)
         folder.save_if_it_is_time()
         if self.script.evaluation_is_due(args, folder.step):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium.spaces import Dict, Space, Tuple
 from torch import Tensor
@@ -52,12 +53,6 @@ class Task(ScriptClass):
 
     def is_batch(self, parts: list[Tensor]) -> bool:
         """Whether these are the parts of a batch, or of one observation. All else is refused."""
-        for x, image in zip(parts, self.images, strict=False):
-            if image["low"].dtype == torch.uint8 and x.is_floating_point():
-                self.script.require(
-                    torch.compiler.is_compiling() or not (x % 1).any(),
-                    "an image has fractions, but its space is uint8: leave it unscaled",
-                )
         shapes = [list(x.shape) for x in parts]
         if shapes != self.shapes and all(shapes) and self.fits([shape[1:] for shape in shapes]):
             return True
@@ -164,3 +159,8 @@ def leaves(script: Any, space: Any, keys: list, strict: bool = False) -> Parts:
         "make that a gymnasium.spaces.Box, or filter it out",
     )
     return [(keys, space)]
+
+
+def on_host(x: Any) -> np.ndarray:
+    """An array, also of a tensor on a GPU."""
+    return x.numpy(force=True) if isinstance(x, Tensor) else np.asarray(x)

@@ -20,7 +20,7 @@ def one_update(ppo, rank=0, world=1):
     table.obs.normal_()
     table.reward.normal_()
     whole.rollout.valid[:-1] = torch.rand(8, 16) < torch.tensor([0.9, 0.3] * 8)  # unequal shares
-    ppo.act(run.networks, whole.rollout, torch.arange(9 * 16), table.obs.clone())
+    ppo.act(run.networks, table, torch.arange(9 * 16), table.obs.clone())
     for mine, everyones in zip(run.rollout, whole.rollout, strict=True):
         mine.copy_(everyones[:, rank::world])
     run.advantages()

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import ROOT, SMALL, both, checkpoint, command, python, refused
+from helpers import ROOT, SMALL, both, checkpoint, command, layers, python, refused
 from toys import samplers, toys
 
 import ppo_runner.continuous as ppo_continuous
@@ -241,6 +241,7 @@ def test_wrong_eval_envs_are_refused_by_name_before_any_training(ppo, small, eva
     assert not list(Path().iterdir())
 
 
+@layers
 def test_help_into_a_closed_pipe_says_nothing(ppo):
     reader, writer = os.pipe()
     os.close(reader)

@@ -210,6 +210,8 @@ def test_format_1_opens_with_numpys_numbers_in_it(ppo):
     torch.save(
         saved | {"gain": np.float64(1.5), "global_step": np.int64(step)}, "run/checkpoint.pt"
     )
+    with pytest.raises(ppo.RunError, match="needs the runner"):
+        ppo.runner.script.load_agent("run")
     assert ppo.train(ppo.Args(resume="run", total_timesteps=step + 1))["global_step"] > step
     assert type(checkpoint("run")["gain"]) is float
     assert checkpoint("run")["args"].get("fence_coef", 0) == 0  # as it was trained

@@ -1,4 +1,4 @@
-"""A script by itself: what it trains, how it stops and resumes, and what it leaves to the runner."""
+"""A script by itself: what it trains, how it resumes, and what it leaves to the runner."""
 
 import json
 import re
@@ -130,6 +130,34 @@ def test_a_wrapper_that_would_falsify_the_scores_is_refused(ppo, small):
         return gym.wrappers.vector.NormalizeReward(gym.make_vec("CartPole-v1", num_envs))
 
     refused(ppo, small(ppo), "NormalizeReward would falsify", make_envs)
+
+
+def one_object(num_envs, seed):
+    env = gym.make("CartPole-v1")
+    return gym.vector.SyncVectorEnv([lambda: gym.Wrapper(env)] * num_envs)
+
+
+def showing(space, value):
+    def make_envs(num_envs, seed):
+        env = Toy(num_envs, Discrete(2))
+        env.single_observation_space = space
+        env.observe = lambda: np.full((num_envs, *space.shape), value)
+        return env
+
+    return make_envs
+
+
+@pytest.mark.parametrize(
+    ("make_envs", "message"),
+    [
+        (one_object, "share one object"),
+        (showing(IMAGE, 0.5), "has fractions"),
+        (showing(Discrete(4), 4), "from 0 to 3"),
+    ],
+)
+def test_so_is_an_environment_that_would_be_misread(ppo, small, make_envs, message):
+    with pytest.raises(ppo.RunError, match=message):
+        ppo.train(small(ppo), make_envs)
 
 
 def test_a_typed_flag_counts_on_a_resume_and_the_rest_stay(ppo, small, capsys):

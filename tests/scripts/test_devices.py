@@ -20,7 +20,7 @@ def test_the_steps_stay_on_their_device_and_read_nothing_back(ppo, image):
     run = Rig(ppo, networks=networks, clip_vloss=True, adaptive_kl=0.02)
     rollout = run.rollout
     run.args = ppo.TensorArgs(run.args, networks.device)
-    outputs = [ppo.act(networks, rollout, torch.arange(16, device="meta"), rollout.obs[0])]
+    outputs = [ppo.act(networks, rollout.flat(), torch.arange(16, device="meta"), rollout.obs[0])]
     run.advantages()
     outputs += run.update().values()
     assert all(x.is_meta for x in [*outputs, *rollout, *networks.state_dict().values()])

@@ -1,6 +1,7 @@
 """A whole run with CUDA graphs, recorded and replayed by a stand-in, equals one without."""
 
 import gc
+from functools import partial
 
 import pytest
 import replay
@@ -8,6 +9,7 @@ import torch
 import torch._inductor.compile_fx
 import torch.distributed as dist
 from helpers import assert_same, both, checkpoint, curve, edited
+from rig import new_networks
 
 import ppo_runner
 
@@ -16,6 +18,14 @@ SIZES = {"total_timesteps": 128 * 7, "update_epochs": 2, "hidden_sizes": (8,)}
 LOOP = "    while schedule.step < args.total_timesteps:\n"
 HALVE = '        optimizer.averages["actor"].mean = optimizer.averages["actor"].mean / 2\n'
 MOVES_MID_RUN = LOOP, LOOP + HALVE
+
+
+def doubled(x):
+    return 2 * x
+
+
+def add_to(total, x):
+    total += x.sum()
 
 
 def with_and_without(ppo, small, monkeypatch, *edits, fuse=False, **changes):
@@ -62,6 +72,46 @@ def test_edits_reach_a_graph_that_was_already_recorded(ppo, small, monkeypatch):
         networks.value_norm.std = networks.value_norm.std * 1.5
 """
     assert_same(*with_and_without(ppo, small, monkeypatch, (LOOP, LOOP + edit + HALVE)))
+
+
+def test_a_tensor_that_is_replaced_while_collecting_takes_effect(ppo, small, monkeypatch):
+    loop = "        for t in range(steps + 1):\n"
+    edit = """\
+            if t == 5:
+                networks.obs_norm.std = networks.obs_norm.std * 2
+"""
+    assert_same(*with_and_without(ppo, small, monkeypatch, (loop, loop + edit)))
+
+
+@pytest.fixture
+def fast(ppo, small, monkeypatch):
+    replay.install(monkeypatch, False)
+    copy = edited(ppo, ON_A_CPU)
+    args = small(copy, compile=True)
+    with copy.Fast(args, new_networks(copy)) as fast:
+        yield fast
+
+
+def test_a_result_outlasts_the_next_run(fast):
+    x = torch.zeros(())
+    results = [fast.run(doubled, x.fill_(i)) for i in range(8)]
+    assert results == [2 * i for i in range(8)] and replay.Graph.replays == 5
+
+
+def test_two_steps_of_one_function_keep_their_own_tensors(fast):
+    first, second = torch.zeros(2), torch.zeros(2)
+    for size in [2, 2, 2, 2, 2, 1]:
+        fast.call(partial(add_to, first), torch.ones(size))
+        fast.call(partial(add_to, second), -torch.ones(size))
+    assert first.tolist() == [11, 11] and second.tolist() == [-11, -11]
+
+
+def test_what_a_replay_would_get_wrong_is_refused(fast):
+    step = fast.compile(partial(add_to, torch.zeros(2)), torch.ones(2))
+    with pytest.raises(Exception, match="differ in size"):
+        step(torch.ones(1))
+    with pytest.raises(Exception, match="changes a tensor of its call"):
+        fast.call(partial(add_to), torch.zeros(2), torch.ones(2))
 
 
 @pytest.mark.parametrize(
