@@ -1782,8 +1782,9 @@ class EnvPool(gym.vector.VectorEnv):
         return self.recv()
 
     def send(self, actions: np.ndarray) -> None:
+        players = len(actions) // self.num_envs  # each player of a game has an action
         for pool, share in zip(self.pools, self.shares, strict=True):
-            pool.send(actions[share])
+            pool.send(actions[share.start * players : share.stop * players])
 
     def recv(self) -> Any:
         obs, reward, terminated, truncated, info = joined([pool.recv() for pool in self.pools])

@@ -1031,7 +1031,8 @@ def on_signals(names: str, handler: Any) -> Iterator[None]:
 # <<< From here to >>>, the code is particular to discrete actions.
 SCRIPT = "ppo_discrete"
 DEFAULT_TASK = "CartPole-v1"
-FEWER_ENVS = {"craftax": 512, "gfootball": 32}  # in these families of envpool, 1024 take over 2 GB
+# In these families of envpool, 1024 envs take over 2 GB. From 1.2.9, Craftax's is "crafter".
+FEWER_ENVS = {"craftax": 512, "crafter": 512, "gfootball": 32}
 
 
 def action_defaults(args: Args, task: Task) -> Info:
@@ -1781,8 +1782,9 @@ class EnvPool(gym.vector.VectorEnv):
         return self.recv()
 
     def send(self, actions: np.ndarray) -> None:
+        players = len(actions) // self.num_envs  # each player of a game has an action
         for pool, share in zip(self.pools, self.shares, strict=True):
-            pool.send(actions[share])
+            pool.send(actions[share.start * players : share.stop * players])
 
     def recv(self) -> Any:
         obs, reward, terminated, truncated, info = joined([pool.recv() for pool in self.pools])
