@@ -1092,7 +1092,22 @@ def prepare(given: Args, make_envs: MakeEnvs) -> tuple[Args, Info]:
     choose_task(args, make_envs, saved)
     known = Task.from_saved(saved["task"]) if saved else None
     with seeded(0), closing(Envs(make_envs or partial(build_envs, args), 1, 0, known)) as envs:
+        if args.resume:
+            check_derived(given, args, saved, envs.task, family_of(args, make_envs))
         return plan(args, make_envs, envs.task, saved)
+
+
+def check_derived(given: Args, args: Args, saved: Info, task: Task, family: str) -> None:
+    """Refuse a resume whose changes would move a default that the saved run has filled in."""
+    derived: Info = {name: None for name in saved["derived"] if name in saved["args"]}
+    as_begun = saved["args"] | derived | {"total_timesteps": args.total_timesteps}
+    before = with_defaults(dataclasses.replace(args, **as_begun), task, family)
+    kept: Info = {name: None for name in derived if getattr(given, name) is None}
+    after = with_defaults(dataclasses.replace(args, **kept), task, family)
+    for name in kept:
+        is_stale = getattr(args, name) not in (None, getattr(after, name))
+        has_moved = getattr(before, name) != getattr(after, name)
+        leave_to_runner(is_stale and has_moved, f"{flag_of(name)} must be derived again")
 
 
 def checked(given: Args) -> Args:
@@ -1378,28 +1393,32 @@ class Fast(ExitStack):
 class Replay:
     """Does what `step(*tensors)` does. Each result lasts until the next call.
 
-    Before every call, torch.compile checks all that it assumed, which costs as much as a small
-    step. So it is called only once, by `Fast.compile`, and `backend` makes that call run
-    nothing, but hand over the compiled kernels and their inputs. Later calls put their tensors
-    among those inputs, and launch the kernels directly: on a GPU, as one CUDA graph.
+    Before every call, torch.compile checks all that it assumed, which costs a fifth of a small
+    step. So only `check` calls it, and `backend` makes that call run nothing, but hand over the
+    compiled kernels and their inputs. A call of this object puts its tensors among those inputs,
+    and launches the kernels directly: on a GPU, as one CUDA graph.
     """
 
     launch: Launch = None
     graph: Any = None
+    calls = 0  # on the way to a graph, since the launch last changed
 
     def __init__(self, function: Callable, options: Info, use_graph: bool):
         how: Info = dict(fullgraph=True, dynamic=False, backend=backend, options=options)
         self.compiled = torch.compile(function, **how)
         self.use_graph = use_graph
-        self.buffers: list[Tensor] = []  # they take the place of the tensors of each call
+        self.buffers: list[Tensor] = []  # torch.compile sees these in place of a call's tensors
 
     def __call__(self, *tensors: Tensor) -> Any:
         require(self.fits(tensors), "a step's tensors differ in size or type: pass --no-compile")
         if self.use_graph:
             self.launch_as_graph(tensors)
         else:
-            given = dict(zip(map(id, self.buffers), map(Tensor.contiguous, tensors), strict=True))
-            self.outputs = self.launch.kernels(*[given.get(id(x), x) for x in self.launch.inputs])
+            # Without a graph nothing need be copied: each tensor takes the place of its buffer.
+            pairs = zip(self.buffers, tensors, strict=True)
+            replacements = {id(buffer): x.contiguous() for buffer, x in pairs}
+            inputs = [replacements.get(id(x), x) for x in self.launch.inputs]
+            self.outputs = self.launch.kernels(*inputs)
         return optree.tree_map(lambda index: self.outputs[index], self.output_indices)
 
     def launch_as_graph(self, tensors: Sequence[Tensor]) -> None:
@@ -1720,7 +1739,11 @@ def build_envs(args: Args, num_envs: int, seed: int, stagger: bool = False, **op
             return EnvPool(args.env_id, num_envs, seed, stagger, options)
         if "" not in sys.path:
             sys.path.append("")  # the module may be in the working folder
-        return gym.make_vec(args.env_id, num_envs, **options)
+        env = gym.make_vec(args.env_id, num_envs, **options)
+    if type(env).__name__ == "AtariVectorEnv" and options.get("reward_clipping", True):
+        fix = f"use envpool's {env.spec.name}-v5, or give --env-kwargs reward_clipping false"
+        raise RunError(f"ale-py clips its rewards, which would falsify the scores: {fix}")
+    return env
 
 
 def family_of(args: Args, make_envs: MakeEnvs) -> str:

@@ -164,10 +164,27 @@ def test_a_typed_flag_counts_on_a_resume_and_the_rest_stay(ppo, small, capsys):
     sizes = dict(num_steps=None, num_minibatches=None, total_timesteps=1)
     first = ppo.train(small(ppo, clip_coef=0.1, norm_adv=False, run_dir="run", **sizes))["args"]
     flags = "--resume run --clip-coef 0.2 --norm-adv --num-envs 32 --total-timesteps 1536"
+    refused(ppo, ppo.parse(flags.split()), "must be derived again, .* ppo-discrete")
+    flags += f" --num-steps {first['num_steps']} --num-minibatches {first['num_minibatches']}"
     changes = {"clip_coef": 0.2, "norm_adv": True, "num_envs": 32, "total_timesteps": 1536}
     assert ppo.train(ppo.parse(flags.split()))["args"] == first | changes
     assert "--num-envs changes from 16 to 32" in capsys.readouterr().out
     refused(ppo, ppo.Args(resume="run"), "is finished: raise --total-timesteps")
+
+
+def test_a_resume_keeps_derived_settings_that_its_changes_do_not_move(ppo, small):
+    first = ppo.train(small(ppo, num_steps=None, total_timesteps=1, run_dir="run"))["args"]
+    changes = {"learning_rate": 1e-4, "total_timesteps": 4 * first["total_timesteps"]}
+    args = ppo.train(ppo.Args(resume="run", **changes))["args"]
+    assert args == first | changes | {"adaptive_kl": 0}
+
+
+def test_ale_pys_clipped_rewards_are_never_reported_as_a_score(ppo, small):
+    pytest.importorskip("ale_py")
+    sizes = dict(env_id="ale_py:ALE/Qbert-v5", num_envs=2, num_steps=2, total_timesteps=4)
+    refused(ppo, small(ppo, **sizes), "envpool's Qbert-v5")
+    unclipped = small(ppo, env_kwargs={"reward_clipping": False}, **sizes)
+    assert ppo.train(unclipped)["global_step"] == 4
 
 
 def test_a_run_needs_its_make_envs_again_and_never_overwrites_another(ppo, small):
