@@ -16,7 +16,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Annotated, Any, Literal, NamedTuple, get_type_hints
 
 import numpy as np
@@ -68,6 +68,7 @@ class Args:
     algorithm: Literal["actor_critic", "importance_sampling", "ppo"] = "ppo"  # what π maximises
     optimizer: Literal["adam", "muon"] = "muon"  # the rule that turns a gradient into a step
     anneal_lr: bool = True  # lower the learning rate linearly to 0
+    actor_pace: bool = True  # slow the actor once a task is solved: see `set_pace`
     norm_adv: bool = True  # standardise each batch's advantages, to mean 0 and deviation 1
     max_grad_norm: float = 1.0  # a network's gradient is shortened to at most this length
     target_kl: float | None = None  # end an update once an epoch's KL exceeds this. None: never
@@ -88,10 +89,7 @@ class Args:
     evaluate: str | None = None  # score the policy in this folder, without training
 
     def __new__(cls, *_: Any, **given: Any) -> Any:
-        # A dataclass cannot tell `seed=1` from its default, but a resume must: so note the names.
-        args: Any = super().__new__(cls)
-        args.given_names = set(given)
-        return args
+        return with_given_names(super().__new__(cls), given)  # only a resume needs them
 
 
 @torch.no_grad()  # only `learn` needs gradients, and it turns them on
@@ -110,10 +108,11 @@ def ppo(
     while schedule.step < args.total_timesteps:
         schedule.set_learning_rate(optimizer, args)
         collect(networks, pools, rollout, fast)  # 1. play π, which from here on is π_old
+        fast.run(remove_constants, networks, rollout)  # only if the rewards have a large one
         fast.run(estimate_advantages, rollout, args)  # 2. find how good each action was
         update(networks, optimizer, rollout, log, args, fast)  # 3. move π, but not far
 
-        numbers = as_floats(fast.run(diagnostics, optimizer, rollout, log))  # for TensorBoard
+        numbers = as_floats(fast.run(diagnostics, networks, optimizer, rollout, log))  # to log
         schedule.advance(numbers["losses/approx_kl"], numbers["charts/actor_pace"], args)
         yield numbers, rollout, log
 
@@ -144,6 +143,9 @@ class Rollout(NamedTuple):
     valid: Tensor  # other rows stay in, so that shapes never change, but they count for nothing
     advantage: Tensor  # A, how much better the action did than V(s) expected
     target: Tensor  # what V(s) should have been
+    raw_reward: Tensor  # r as it was paid. Only the logs and `remove_constants` read these three
+    length: Tensor  # of the episode so far
+    is_final: Tensor  # 1 if this step ended the episode
 
     def flat(self) -> Rollout:
         """The same memory as one long table, in which step t of environment e is row t·envs + e."""
@@ -167,7 +169,7 @@ def collect(networks: ActorCritic, pools: Sequence[Envs], rollout: Rollout, fast
                 action = fast.call(act_step, rows[t, i], pool.obs.to(device, non_blocking=True))
                 if t < steps:  # the last rows are only there for their values
                     pool.send(action)
-    store_outcomes(outcomes, rollout)  # each step's reward, continues and valid
+    store_outcomes(outcomes, rollout)  # each step's reward, and how its episode stands
 
 
 def act(networks: ActorCritic, table: Rollout, rows: Tensor, obs: Tensor) -> Tensor:
@@ -212,8 +214,8 @@ def update(
 ) -> None:
     """Learn from the rollout, in several passes over shuffled minibatches."""
     fast.run(networks.critic.rescale, networks.value_norm, rollout)  # V's targets get standardised
-    if args.adaptive_kl:
-        fast.run(set_pace, optimizer, rollout)  # slow the actor if the advantages are only noise
+    if args.actor_pace:  # slow the actor if the advantages are only noise
+        fast.run(set_pace, optimizer, rollout, networks.rewards)
     gradient_step = partial(learn, networks, optimizer, rollout, log, args)
     for _ in range(args.update_epochs):
         minibatches = networks.shuffled_minibatches(rollout, args.num_minibatches)
@@ -321,6 +323,7 @@ class ActorCritic(nn.Module):
         # With an image it starts random: a head of zeros would pass no gradient to the encoder.
         self.critic = Critic(args, features, gain=1 if task.images else 0)
         self.value_norm = Normaliser(1)  # so that rewards of any size are learnt alike
+        self.rewards = RewardStatistics()
 
     @property
     def device(self) -> torch.device:
@@ -332,10 +335,11 @@ class ActorCritic(nn.Module):
 
     def encode(self, obs: Tensor) -> State:
         images, vector = self.task.split(obs)
-        scaled = self.obs_norm(vector).clamp(-10, 10)  # no outlier may swamp the rest
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.bf16):
-            encoded = [encoder(x) for encoder, x in zip(self.encoders, images, strict=True)]
-            features = torch.cat([*encoded, scaled], dim=1)
+        features = self.obs_norm(vector).clamp(-10, 10)  # no outlier may swamp the rest
+        if images:
+            with precision(self.bf16):
+                encoded = [encoder(x) for encoder, x in zip(self.encoders, images, strict=True)]
+                features = torch.cat([*encoded, features], dim=1)
         return State(features.bfloat16() if self.bf16 else features, vector)
 
     def update_obs_norm(self, rollout: Rollout, pace: Tensor) -> None:
@@ -362,14 +366,15 @@ class Actor(nn.Module):
         self.visible = visible  # all features, unless the runner keeps some for the critic alone
         self.actions = actions
         first, stop, _ = visible.indices(features)
+        self.sees_all = stop - first == features
         sizes = [stop - first, *args.hidden_sizes]
         self.layers = mlp(*sizes)
         # Small weights make π start almost the same in every state.
         self.head = initialised(Linear(sizes[-1], actions.outputs), gain=0.01)
 
     def forward(self, state: State) -> Policy:
-        hidden = run_hidden(self.layers, state.features[:, self.visible])
-        return self.actions(self.head(hidden), state)
+        features = state.features if self.sees_all else state.features[:, self.visible]
+        return self.actions(self.head(run_hidden(self.layers, features)), state)
 
 
 class Critic(nn.Module):
@@ -413,7 +418,10 @@ class Actions(nn.Module):
         return Policy(outputs)  # the runner's subclass also reads a mask from `state`
 
     def for_env(self, action: Tensor) -> Tensor:
-        return (action + self.start).to(self.dtype)
+        return (action + self.start if self.start else action).to(self.dtype)
+
+    def diagnostics(self, rollout: Rollout) -> dict[str, Tensor]:
+        return {}  # the entropy says enough about a softmax
 
 
 class Policy:
@@ -428,8 +436,8 @@ class Policy:
         gumbel = -torch.log(-torch.log(uniform))
         return (self.log_probs + gumbel).argmax(dim=1)
 
-    def most_likely(self) -> Tensor:
-        return self.log_probs.argmax(dim=1)
+    def deterministic(self) -> Tensor:
+        return self.log_probs.argmax(dim=1)  # the most likely action
 
     def log_prob(self, action: Tensor) -> Tensor:
         # Pick the action's entry. A sum like this compiles to faster code than `gather` does.
@@ -445,28 +453,29 @@ class Policy:
 
 class Activation(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and torch.compiler.is_dynamo_compiling():
-            return RationalTanh.apply(x)
-        return x.tanh()
+        return FastTanh.apply(x) if x.is_cpu and self.training else x.tanh()
 
 
-class RationalTanh(torch.autograd.Function):
-    """tanh as a ratio of polynomials, which compiles to faster code and is right to within 1e-5."""
+class FastTanh(torch.autograd.Function):
+    """tanh, to within 1e-5, in the forms that a CPU computes fastest."""
 
     @staticmethod
     def forward(context: Any, x: Tensor) -> Tensor:
-        x = x.clamp(-6.3, 6.3)
-        s = x * x
-        above = (((s + 990) * s + 135135) * s + 4729725) * s + 34459425  # a Padé approximant
-        below = (((45 * s + 13860) * s + 945945) * s + 16216200) * s + 34459425
-        y = x * above / below
+        if torch.compiler.is_dynamo_compiling():
+            x = x.clamp(-6.3, 6.3)
+            s = x * x
+            above = (((s + 990) * s + 135135) * s + 4729725) * s + 34459425  # a Padé approximant
+            below = (((45 * s + 13860) * s + 945945) * s + 16216200) * s + 34459425
+            y = x * above / below
+        else:
+            y = (2 * x).sigmoid_().mul_(2).sub_(1)
         context.save_for_backward(y)
         return y
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
         (y,) = context.saved_tensors
-        return gradient * (1 - y * y)
+        return torch.ops.aten.tanh_backward(gradient, y)  # gradient·(1 − y²)
 
 
 # >>>
@@ -481,8 +490,12 @@ def mlp(*sizes: int) -> nn.Sequential:
 
 def run_hidden(layers: nn.Module, x: Tensor) -> Tensor:
     """Run the hidden layers at the precision of their input. The heads always get float32."""
-    with torch.autocast("cpu", torch.bfloat16, enabled=x.dtype == torch.bfloat16):
+    with precision(bf16=x.dtype == torch.bfloat16):
         return layers(x).float()
+
+
+def precision(bf16: bool) -> Any:
+    return torch.autocast("cpu", torch.bfloat16) if bf16 else nullcontext()
 
 
 def initialised(layer: Any, gain: float = math.sqrt(2)) -> Any:
@@ -503,8 +516,9 @@ class Linear(nn.Linear):
             outputs = torch.stack([(x * row).sum(dim=-1) for row in self.weight])
             return outputs.movedim(0, -1) + self.bias
         # Storing the weights column by column gives the same result, and a faster backward pass.
-        weight = self.weight.T.contiguous().T if self.in_features <= 32 else self.weight
-        return F.linear(x, weight, self.bias)
+        if self.in_features <= 32 and self.training:
+            return F.linear(x, self.weight.T.contiguous().T, self.bias)
+        return F.linear(x, self.weight, self.bias)
 
 
 class NatureCNN(nn.Module):
@@ -564,7 +578,7 @@ def allocate_rollout(networks: ActorCritic, pools: Sequence[Envs], steps: int) -
     shape = steps + 1, sum(len(pool.obs) for pool in pools)
     obs = pools[0].obs[:1].to(networks.device)
     policy, value = networks(obs)
-    action = policy.most_likely()
+    action = policy.deterministic()
     fields = {name: value.new_zeros(shape) for name in Rollout._fields}  # most hold one float a row
     fields["obs"] = obs.new_zeros(*shape, *obs.shape[1:])
     fields["action"] = action.new_zeros(*shape, *action.shape[1:])
@@ -584,6 +598,8 @@ def run_epoch(gradient_step: partial, minibatches: Sequence[Tensor], log: Log, f
     """Take a step on each minibatch. On a CPU, the actor and the critic may take a core each."""
     example = minibatches[0]
     if not log:  # a run's first step is not compiled, so that it can create the log's entries
+        if fast.second_thread and not can_learn_apart(gradient_step, example):
+            fast.second_thread = None
         gradient_step(example)
         minibatches = minibatches[1:]
 
@@ -641,9 +657,11 @@ def record(log: Log, rollout: Rollout, rows: Tensor, losses: list[Loss]) -> None
             log[name][rows] = x.detach().float()
 
 
-def diagnostics(optimizer: Optimizer, rollout: Rollout, log: Log) -> dict[str, Tensor]:
+def diagnostics(
+    networks: ActorCritic, optimizer: Optimizer, rollout: Rollout, log: Log
+) -> dict[str, Tensor]:
     """The numbers for TensorBoard. The losses are means over the last epoch."""
-    columns = [rollout.reward, rollout.target, rollout.target - rollout.value, *log.values()]
+    columns = [rollout.raw_reward, rollout.target, rollout.target - rollout.value, *log.values()]
     means, stds, _ = moments(torch.stack([x.flatten() for x in columns]).T, rollout.valid)
     mean_reward, _, _, *mean_losses = means
     _, target_std, error_std, *_ = stds
@@ -653,7 +671,7 @@ def diagnostics(optimizer: Optimizer, rollout: Rollout, log: Log) -> dict[str, T
     numbers["charts/reward_per_step"] = mean_reward
     numbers["charts/learning_rate"] = optimizer.learning_rate.clone()
     numbers["charts/actor_pace"] = optimizer.pace.clone()
-    return numbers
+    return numbers | networks.actor.actions.diagnostics(rollout)
 
 
 def as_floats(numbers: dict[str, Tensor]) -> dict[str, float]:
@@ -671,6 +689,7 @@ class Optimizer(nn.Module):
     """
 
     split_above: float = 2**20  # Muon takes a matrix with more weights 128 rows at a time
+    newton_schulz_steps = 3  # or 5: see `orthogonalise`
 
     def __init__(self, networks: ActorCritic, args: Args):
         super().__init__()
@@ -695,7 +714,8 @@ class Optimizer(nn.Module):
                     matrices.append((weight, rate, momentum.view(len(weight), -1)))
                 else:
                     changes.append((weight, rate * adam_step.view_as(weight)))
-        muon_steps = muon_step([momentum for _, _, momentum in matrices], self.bf16)
+        of_matrices = [momentum for _, _, momentum in matrices]
+        muon_steps = muon_step(of_matrices, self.newton_schulz_steps, self.bf16)
         for (weight, rate, _), step in zip(matrices, muon_steps, strict=True):
             changes.append((weight, rate * step.reshape_as(weight)))
         # This is `weight -= change` for each pair, but takes fewer kernels on a GPU.
@@ -744,7 +764,7 @@ class Averages(nn.Module):
         return mean / (square.sqrt() + 1e-5), gradient.lerp(self.mean, 0.9)
 
 
-def muon_step(momenta: list[Tensor], bf16: bool = False) -> list[Tensor]:
+def muon_step(momenta: list[Tensor], iterations: int, bf16: bool = False) -> list[Tensor]:
     """Replace each momentum by the nearest orthogonal matrix, at the size of Adam's step.
 
     A few directions dominate a matrix's gradient. This step goes equally far in all of them.
@@ -759,7 +779,7 @@ def muon_step(momenta: list[Tensor], bf16: bool = False) -> list[Tensor]:
         batches.setdefault(rounded_size, []).append(i)
     steps = list(momenta)
     for indices in batches.values():
-        results = orthogonalise([wide[i] for i in indices], bf16)
+        results = orthogonalise([wide[i] for i in indices], iterations, bf16)
         for i, x in zip(indices, results, strict=True):
             rows, columns = momenta[i].shape
             size = 0.2 * max(rows, columns) ** 0.5  # that of Adam's step (arXiv:2502.16982)
@@ -767,7 +787,16 @@ def muon_step(momenta: list[Tensor], bf16: bool = False) -> list[Tensor]:
     return steps
 
 
-def orthogonalise(matrices: list[Tensor], bf16: bool) -> Tensor:
+# The coefficients of each Newton–Schulz step. Five steps are Muon's own. Each of the three is the
+# polynomial that stays nearest to 1 on what the one before leaves (arXiv:2505.16932). Together they
+# bring singular values from 0.01 to 1 within 0.3 of 1.
+NEWTON_SCHULZ = {
+    3: [(7.6418, -21.491, 15.4816), (3.76, -2.9839, 0.6227), (2.6679, -1.9506, 0.4363)],
+    5: [(3.4445, -4.775, 2.0315)] * 5,
+}
+
+
+def orthogonalise(matrices: list[Tensor], iterations: int, bf16: bool) -> Tensor:
     """Pad and stack wide matrices, and bring their singular values near 1 (Newton–Schulz)."""
     rows = max(m.shape[0] for m in matrices)
     columns = max(m.shape[1] for m in matrices)
@@ -775,18 +804,19 @@ def orthogonalise(matrices: list[Tensor], bf16: bool) -> Tensor:
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     if bf16 and rows * columns > 2**14:
         x = x.bfloat16()
-    for _ in range(5):
-        # x ← ax + (b·xxᵀ + c·(xxᵀ)²)x, where a, b and c are tuned to lift small values fastest.
+    for a, b, c in NEWTON_SCHULZ[iterations]:
+        # x ← ax + (b·xxᵀ + c·(xxᵀ)²)x, which turns each singular value s into as + bs³ + cs⁵.
         gram = x @ x.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, polynomial, x, beta=a)
     return x.float()
 
 
-def set_pace(optimizer: Optimizer, rollout: Rollout) -> None:
+def set_pace(optimizer: Optimizer, rollout: Rollout, rewards: RewardStatistics) -> None:
     """Set the factor, from 0 to 1, on the actor's learning rate. This is not part of standard PPO.
 
-    Once a task is solved, the advantages are only V's errors. Standardising makes that noise a
+    Some tasks, such as CartPole, always pay the same, so that only an episode's length matters.
+    Once no episode fails, the advantages are only V's errors. Standardising makes that noise a
     full-sized signal, which would undo the policy. So slow the actor while they are tiny.
     """
     advantage = rollout.target - rollout.value
@@ -794,13 +824,9 @@ def set_pace(optimizer: Optimizer, rollout: Rollout) -> None:
     distances = torch.stack([advantage - mean_advantage, rollout.target], dim=2).abs()
     (advantage_spread, return_size), _, _ = moments(distances, rollout.valid)
     # The pace reaches 1 when the advantages are 1% of the returns, and falls quickly below that.
-    by_returns = (100 * advantage_spread / return_size) ** 2
-    # A large constant reward makes real advantages look tiny too. But then the rewards vary, which
-    # V's errors cannot cause. So rewards that vary by 1/30 of the advantages also give a pace of 1.
-    _, (reward_spread,), _ = moments(rollout.reward, rollout.valid & (rollout.continues != 0))
-    by_rewards = 30 * reward_spread / advantage_spread
-    pace = torch.maximum(by_returns, by_rewards)
-    optimizer.pace.copy_(pace.nan_to_num(1).clamp(max=1))
+    pace = ((100 * advantage_spread / return_size) ** 2).nan_to_num(1).clamp(max=1)
+    # Where rewards vary, even tiny advantages may be real.
+    optimizer.pace.copy_(torch.where(rewards.have_varied, 1, pace))
 
 
 @dataclasses.dataclass
@@ -845,7 +871,7 @@ class Normaliser(nn.Module):
         self.batches = nn.Buffer(torch.zeros(()))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / torch.where(self.std > 0, self.std, math.inf)
+        return (x - self.mean) / F.threshold(self.std, 0, math.inf)  # 0 counts as infinite
 
     def undo(self, x: Tensor) -> Tensor:
         return x * self.std + self.mean
@@ -858,17 +884,61 @@ class Normaliser(nn.Module):
         shift = mean - self.mean
         # A plain average over the batches, so that the statistics settle, and π with them. The
         # rates are 1, 1, ½, ⅓…: the second batch replaces the first, whose outliers went unclipped.
-        rate = 1 / self.batches.clamp(min=1)
-        # If the scale has shrunk tenfold, move halfway at once. That is not so for a column that
-        # only stood still in this batch, as a rare event's does.
-        has_shrunk = (std > 0) & (std.hypot(shift) < old_std / 10)
-        rate = (rate + has_shrunk.float() / 2).clamp(max=1) * (count > 0) * pace
+        rate = pace * (count > 0) / self.batches.clamp(min=1)
         # The new variance is (1 − rate)·(old_std² + rate·shift²) + rate·std². Squares of large
         # numbers would overflow, so this uses a.hypot(b), which is √(a² + b²) without that risk.
         old_part = old_std.hypot(shift * rate.sqrt()) * (1 - rate).sqrt()
         self.std.copy_(old_part.hypot(std * rate.sqrt()))
         self.mean.lerp_(mean, rate)
         self.batches.add_(count > 0)
+
+
+def remove_constants(networks: ActorCritic, rollout: Rollout) -> None:
+    """Take a large constant out of the rewards. This is not part of standard PPO.
+
+    Where all episodes are equally long, a constant such as an account's opening balance is paid
+    to every policy alike. But V would have to predict it, and V's errors would drown the rest.
+    """
+    had_varied = networks.rewards.have_varied.clone()
+    constants = networks.rewards.update(rollout)
+    ordinary, final = constants
+    rollout.reward.sub_(torch.where(rollout.is_final == 1, final, ordinary))
+    # If the constants have only now come to light, all that V has learnt is about them. Start anew.
+    is_outdated = ~had_varied & constants.any()
+    for x in rollout.value, networks.critic.head.weight, networks.value_norm.batches:
+        x.masked_fill_(is_outdated, 0)
+
+
+class RewardStatistics(nn.Module):
+    """Follows a run's rewards in two groups: those of ordinary steps, and those of final steps."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # For each group: the number of steps, and the sums of r, of r² and of `length`.
+        self.sums = nn.Buffer(torch.zeros(2, 4, dtype=torch.float64))
+        self.have_varied = nn.Buffer(torch.tensor(False))  # within either group
+        self.lengths_differ = nn.Buffer(torch.tensor(False))
+
+    def update(self, rollout: Rollout) -> Tensor:
+        """Take in a rollout, and return each group's constant, which is usually 0."""
+        table = rollout.flat()
+        is_final = table.is_final == 1
+        groups = torch.stack([~is_final, is_final]) & table.valid
+        reward = torch.where(table.valid, table.raw_reward, 0).double()
+        columns = torch.stack([torch.ones_like(reward), reward, reward**2, table.length])
+        self.sums.add_(sum_over_processes(groups.double() @ columns.T))
+        _, mean, square, (_, usual_length) = self.sums.T / self.sums[:, 0].clamp(min=1)
+        std = deviation(mean, square)
+        self.have_varied.logical_or_(std.any())
+        # Once an episode has ended, every other must end after as many steps: no sooner, no later.
+        is_unusual = torch.where(
+            is_final, table.length != usual_length, table.length >= usual_length
+        )
+        unusual = sum_over_processes((is_unusual & table.valid).sum())
+        self.lengths_differ.logical_or_((usual_length > 0) & (unusual > 0))
+        # A mean of up to 3 deviations does no harm, and stays. One of 6 or more goes completely.
+        share = (mean.abs() / (3 * std) - 1).nan_to_num(0).clamp(0, 1)
+        return torch.where(self.have_varied & ~self.lengths_differ, share * mean, 0).float()
 
 
 def moments(x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -879,9 +949,12 @@ def moments(x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     sums = torch.cat([weight.sum().view(1), weight @ table, weight @ table.square_()])
     sums = sum_over_processes(sums)
     mean, square = (sums[1:] / sums[0].clamp(min=1)).view(2, -1)
-    std = (square - mean**2).clamp(min=0).sqrt()
-    std = torch.where(std > 1e-6 * mean.abs(), std, 0)  # less than that is float32's rounding
-    return mean.float(), std.float(), sums[0]
+    return mean.float(), deviation(mean, square).float(), sums[0]
+
+
+def deviation(mean: Tensor, mean_square: Tensor) -> Tensor:
+    std = (mean_square - mean**2).clamp(min=0).sqrt()
+    return torch.where(std > 1e-6 * mean.abs(), std, 0)  # less than that is float32's rounding
 
 
 def sum_over_processes(x: Tensor) -> Tensor:
@@ -918,7 +991,7 @@ import warnings
 import zipfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
 from statistics import harmonic_mean
@@ -958,6 +1031,9 @@ def train(args: Args, make_envs: MakeEnvs = None, on_iteration: Callable = None)
         fast = cleanup.enter_context(Fast(args, networks))
         optimizer, schedule = restore_optimizer(initial, networks, args)
         report = cleanup.enter_context(closing(Report(args, schedule.step)))
+        if schedule.step == 0:
+            initial["untrained"] = evaluate(restore_agent(initial), open_envs, args, short=True)
+            report.evaluation(initial["untrained"])
         seed = cleanup.enter_context(seeded(args.seed, TRAINING, RANK, schedule.step))
         environments = cleanup.enter_context(ExitStack())
         opening = open_pools(Envs, args, make_envs, args.num_envs, seed, agent.task)
@@ -966,6 +1042,7 @@ def train(args: Args, make_envs: MakeEnvs = None, on_iteration: Callable = None)
         # Train. However this ends, the last whole iteration is saved.
         checkpoint = initial
         saved_at = -math.inf
+        report.began = time.perf_counter()
         try:
             for numbers, rollout, _ in ppo(args, networks, optimizer, schedule, pools, fast):
                 check_finite(numbers, rollout, schedule.step)
@@ -987,7 +1064,9 @@ def train(args: Args, make_envs: MakeEnvs = None, on_iteration: Callable = None)
                     write_checkpoint(checkpoint, Path(args.run_dir, "checkpoint.pt"))
 
         environments.close()  # first, since a simulator may allow only one instance
-        return report.summary(evaluate(restore_agent(checkpoint), open_envs, args), initial["args"])
+        agent = restore_agent(checkpoint)
+        report.last_evaluation(evaluate(agent, open_envs, args, short=True), initial["untrained"])
+        return report.summary(evaluate(agent, open_envs, args), initial["args"])
 
 
 class RunError(ValueError):
@@ -1031,6 +1110,7 @@ def on_signals(names: str, handler: Any) -> Iterator[None]:
 # <<< From here to >>>, the code is particular to discrete actions.
 SCRIPT = "ppo_discrete"
 DEFAULT_TASK = "CartPole-v1"
+LIKELY_CAUSES = "too few steps, too high a --learning-rate, or too low a --gamma"  # of a failed run
 # In these families of envpool, 1024 envs take over 2 GB. From 1.2.9, Craftax's is "crafter".
 FEWER_ENVS = {"craftax": 512, "crafter": 512, "gfootball": 32}
 
@@ -1139,6 +1219,12 @@ def plain(x: Any) -> Any:
     return os.fspath(x) if isinstance(x, os.PathLike) else x
 
 
+def with_given_names(args: Any, given: Info) -> Any:
+    """A dataclass cannot tell `seed=1` from its default, but a resume must. So note the names."""
+    args.given_names = set(given)
+    return args
+
+
 def merge_with_saved(saved: Info, args: Any) -> Args:
     """Start from a saved run's settings, and override those that the user has given."""
     values = dataclasses.asdict(args)
@@ -1200,6 +1286,9 @@ def plan(asked: Args, make_envs: MakeEnvs, task: Task, saved: Info) -> tuple[Arg
         global_step=step,
         gain=saved.get("gain", 1.0),  # the schedule's `lr_scale`
         split_above=saved.get("split_above", Optimizer.split_above),
+        # Beside an image's convolutions, Muon's more exact five steps cost little.
+        newton_schulz_steps=saved.get("newton_schulz_steps", 5 if saved or task.images else 3),
+        untrained=saved.get("untrained", {}),  # the scores at step 0
         agent=saved.get("agent", {}),  # the weights
         optimizer=saved.get("optimizer"),
         fingerprint=saved.get("fingerprint"),
@@ -1216,6 +1305,10 @@ def with_defaults(args: Args, task: Task, family: str) -> Args:
         values |= dict(vf_coef=4.0, gae_lambda=0.8, gamma=0.99)
         values["hidden_sizes"] = () if len(task.fields) == 1 else (256,)
     values["num_envs"] = min(values["num_envs"], FEWER_ENVS.get(family, math.inf))
+    if not family:
+        # Episodes may run in step, at first or for good, so that a batch sees one stretch of them.
+        # With fewer environments that stretch is longer, and each plays more episodes.
+        values["num_envs"] = min(values["num_envs"], 128)
     if args.learning_rate is not None:  # a given rate is used as given
         values["adaptive_kl"] = 0.0
     if args.algorithm == "actor_critic":
@@ -1304,6 +1397,8 @@ CPU_OPTIONS = {
     "cpp_wrapper": True,  # C++ calls the kernels, and lets go of Python's lock meanwhile
     "cpp_cache_precompile_headers": False,  # with so few files to build, that would not pay
     "pattern_matcher": False,  # it finds nothing in these networks, and slows every cold start
+    "realize_opcount_threshold": 16,  # store an activation, and do not compute it for each use
+    "size_asserts": False,  # `Replay` has checked the sizes
     "fallback_random": True,  # generated code would draw its noise one number at a time
     "cpp.vec_isa_ok": True,  # trust the CPU's flags: probing them slows every start
     "cpp.enable_floating_point_contract_flag": "fast",  # multiply and add in one instruction
@@ -1326,6 +1421,7 @@ class Fast(ExitStack):
         super().__init__()
         self.args = args
         self.replays: dict[tuple, Replay] = {}
+        self.checked: dict[Replay, tuple] = {}  # in the present loop, each with these arguments
         on_gpu = networks.device.type == "cuda"
         self.graphs = on_gpu and args.compile and args.cuda_graphs
         size = sum(weight.numel() for weight in networks.parameters())
@@ -1375,8 +1471,15 @@ class Fast(ExitStack):
         if key not in self.replays:
             replay = Replay(step.func, self.options if generate_code else {}, self.graphs)
             self.replays[key] = self.enter_context(closing(replay))
-        self.replays[key].check(step, examples)
-        return self.replays[key]
+        replay = self.replays[key]
+        # A step is checked every time, until whole iterations have shown that the loop around it
+        # changes nothing. From then on it is checked as that loop begins.
+        is_settled = replay.unchanged_checks > 4 * (self.args.num_steps + self.args.update_epochs)
+        is_checked = list(map(id, self.checked.get(replay, [None]))) == list(map(id, step.args))
+        if not (is_settled and is_checked and replay.fits(examples)):
+            replay.check(step, examples)
+            self.checked[replay] = step.args
+        return replay
 
     def call(self, step: partial, *tensors: Tensor) -> Any:
         """Call a step that runs many times an iteration. Its next call may overwrite the result."""
@@ -1384,6 +1487,7 @@ class Fast(ExitStack):
 
     def run(self, function: Callable, *arguments: Any) -> Any:
         """Call a step that runs once an iteration. Only a CUDA graph makes that much faster."""
+        self.checked.clear()  # any loop of steps has ended
         if self.graphs and self.args.num_steps <= 128:  # a longer loop would be slow to trace
             result = self.compile(partial(function, *arguments), generate_code=False)()
             return optree.tree_map(torch.clone, result)
@@ -1402,6 +1506,7 @@ class Replay:
     launch: Launch = None
     graph: Any = None
     calls = 0  # on the way to a graph, since the launch last changed
+    unchanged_checks = 0  # since then
 
     def __init__(self, function: Callable, options: Info, use_graph: bool):
         how: Info = dict(fullgraph=True, dynamic=False, backend=backend, options=options)
@@ -1445,6 +1550,7 @@ class Replay:
         if not self.fits(examples):
             self.buffers = [x.contiguous().clone() for x in examples]
         launch = self.ask_torch(step)
+        self.unchanged_checks += 1
         if launch != self.launch:
             # A launch cannot repeat an assignment to a Python variable. A step that makes one gets
             # other kernels at each call, or has outputs that it does not return.
@@ -1454,7 +1560,7 @@ class Replay:
             require(can_replay, f"{step.func.__name__} keeps state in Python: {fix}")
             self.close()
             self.launch = launch
-            self.calls = 0
+            self.calls = self.unchanged_checks = 0
 
     def ask_torch(self, step: partial) -> Launch:
         self.output_indices = self.compiled(*step.args, *self.buffers, **step.keywords)
@@ -1502,6 +1608,23 @@ class Launch:
             self.kernels(*copies)
             is_random = not before.equal(torch.get_rng_state())
         return {at for at, x in zip(self.addresses, copies, strict=True) if x._version}, is_random
+
+
+def can_learn_apart(gradient_step: partial, rows: Tensor) -> bool:
+    """Whether a call for each network does what one call for both does, by a trial on copies.
+
+    An edit of `learn` may tie the two together, for example by clipping their gradients as one.
+    """
+    results = []
+    for calls in [("actor", "critic")], [("actor",), ("critic",)]:
+        step = copy.deepcopy(gradient_step)
+        networks, optimizer, rollout, *_ = step.args
+        rollout.advantage.mul_(1000)  # so that any clip has an effect
+        with torch.random.fork_rng(devices=[]):
+            for learners in calls:
+                step(rows, learners=learners)
+        results.append([*networks.parameters(), *optimizer.buffers()])
+    return all((x - y).norm() <= 0.01 * x.norm() for x, y in zip(*results, strict=True))
 
 
 def can_run_in_parallel(first: Launch, second: Launch) -> bool:
@@ -1576,11 +1699,16 @@ def open_pools(
     size = count // 2 if family and count % 2 == 0 and not instant else count
     build = make_envs or partial(build_envs, args, stagger=True)
     for first in range(0, count, size):
-        yield envs_class(build, size, seed + first, task)
+        envs = envs_class(build, size, seed + first, task)
+        envs.may_stagger = is_made_of_singles(envs.env) and reset_mode(envs.env) == "NextStep"
+        yield envs
 
 
 class Envs:
     """A vector environment that steps while the caller works, and that counts its episodes."""
+
+    may_stagger = False  # whether to stagger Gymnasium's episodes, if they prove to run in step
+    stagger: Stagger = None
 
     def __init__(self, make_envs: MakeEnvs, count: int, seed: int, task: Task = None):
         with background_workers():
@@ -1658,17 +1786,30 @@ class Envs:
             score = info["reward"]
             self.lives = info["lives"]
         self.track_episodes({"return": np.where(valid, score, 0), "length": valid}, ended, info)
+        if self.may_stagger and not self.stagger and ended.mean() > 0.5:
+            self.stagger = Stagger(len(ended), int(self.current_episode["length"].max()))
         self.obs = self.read(obs, info)
         self.received_at = time.perf_counter()
         self.seconds += self.received_at - began
-        return dict(reward=np.array(reward), continues=~terminated, valid=valid)
+        reward = np.array(reward)
+        outcome = dict(reward=reward, raw_reward=reward.copy(), continues=~terminated, valid=valid)
+        outcome["length"] = self.current_episode["length"]
+        outcome["is_final"] = terminated | (truncated & (self.age > 0))  # a stagger's cut is no end
+        return outcome
 
     def step(self) -> tuple:
-        return self.env.recv() if isinstance(self.env, EnvPool) else self.env.step(self.action)
+        if isinstance(self.env, EnvPool):
+            return self.env.recv()
+        obs, reward, terminated, truncated, info = self.env.step(self.action)
+        if self.stagger:
+            if self.stagger.cut.any():  # they spend this step on their reset
+                obs, info["reset_info"] = self.env.reset(options={"reset_mask": self.stagger.cut})
+            truncated = truncated | self.stagger.step(terminated | truncated, info)
+        return obs, reward, terminated, truncated, info
 
     def track_episodes(self, amounts: Info, ended: np.ndarray, info: Info) -> None:
         """Add one step's amounts to the current episodes."""
-        is_logged = info.get("past_stagger", True)  # see `EnvPool`
+        is_logged = info.get("past_stagger", True)  # see `Stagger`
         for name, amount in amounts.items():
             total = np.where(self.ended, 0, self.current_episode[name]) + amount
             self.current_episode[name] = total
@@ -1725,15 +1866,18 @@ def reset_mode(env: Any) -> object:
 
 def ask_each(env: Any, method: str, *arguments: object) -> Any:
     """Call each of the single environments, in a vector that is made of such."""
-    if isinstance(env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
-        return env.unwrapped.call(method, *arguments)
-    return ()
+    return env.unwrapped.call(method, *arguments) if is_made_of_singles(env.unwrapped) else ()
+
+
+def is_made_of_singles(env: Any) -> bool:
+    return isinstance(env, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
 
 
 def build_envs(args: Args, num_envs: int, seed: int, stagger: bool = False, **options: Any) -> Any:
     """The vector environment that `args.env_id` and `args.env_kwargs` name."""
     family = family_of(args, None)
     options = FAMILY_OPTIONS.get(family, {}) | args.env_kwargs | options
+    check_family(args.env_id, family, options)
     with explained(f"cannot build {args.env_id}", "check --env-id and --env-kwargs"):
         if family:
             return EnvPool(args.env_id, num_envs, seed, stagger, options)
@@ -1744,6 +1888,29 @@ def build_envs(args: Args, num_envs: int, seed: int, stagger: bool = False, **op
         fix = f"use envpool's {env.spec.name}-v5, or give --env-kwargs reward_clipping false"
         raise RunError(f"ale-py clips its rewards, which would falsify the scores: {fix}")
     return env
+
+
+def check_family(env_id: str, family: str, options: Info) -> None:
+    """Refuse those of envpool's tasks whose scores would mislead."""
+    # By default envpool pays for health and for kills, and only if the scenario reports them.
+    pays_for_goal = env_id.startswith(("D1Basic", "D2Nav", "HealthGathering", "Deathmatch"))
+    if family == "vizdoom" and not (pays_for_goal or "reward_config" in options):
+        fix = "give --env-kwargs reward_config, and a cfg_path that lists the variables in it"
+        raise RunError(f"envpool's reward does not pay for the goal of {env_id}: {fix}")
+    if family in ("jumanji", "highway", "myosuite") and ignores_its_seed(env_id):
+        fix = "install envpool 1.2.7 or later, which needs Python 3.12"
+        raise RunError(f"in envpool 1.2.5, every episode of {env_id} starts alike: {fix}")
+
+
+@cache
+def ignores_its_seed(env_id: str) -> bool:
+    import envpool
+
+    if envpool.__version__ != "1.2.5":
+        return False
+    with explained(f"cannot build {env_id}", "check --env-id"):
+        obs, _ = envpool.make_gymnasium(env_id, num_envs=8).reset()
+    return all((x == x[0]).all() for x in optree.tree_leaves(obs))
 
 
 def family_of(args: Args, make_envs: MakeEnvs) -> str:
@@ -1761,12 +1928,7 @@ def family_of(args: Args, make_envs: MakeEnvs) -> str:
 
 
 class EnvPool(gym.vector.VectorEnv):
-    """One of envpool's tasks. On many cores it has several queues, as one would hold threads up.
-
-    Episodes of one length would run in step, and a batch would see only one moment of them. So
-    with `stagger`, environment i has its first episode truncated after (i % 16) / 16 of the time
-    limit; or never, if that is 0. An episode that ends before its cut is short, and is not logged.
-    """
+    """One of envpool's tasks. On many cores it has several queues, as one would hold threads up."""
 
     is_async = False  # `check_env` knows envpool's environments by this attribute
 
@@ -1796,8 +1958,7 @@ class EnvPool(gym.vector.VectorEnv):
         self.stagger_limit = envpool_time_limit(self.config) if can_stagger else 0
 
     def reset(self, **_: object) -> Any:
-        self.steps_to_cut = np.arange(self.num_envs) % 16 * self.stagger_limit // 16
-        self.cut = np.zeros(self.num_envs, bool)  # who was cut by the last step
+        self.stagger = Stagger(self.num_envs, self.stagger_limit)
         return joined([pool.reset() for pool in self.pools])
 
     def step(self, actions: np.ndarray) -> Any:
@@ -1811,25 +1972,43 @@ class EnvPool(gym.vector.VectorEnv):
 
     def recv(self) -> Any:
         obs, reward, terminated, truncated, info = joined([pool.recv() for pool in self.pools])
-        if self.cut.any():  # they spend this step on their reset
+        cut = self.stagger.cut
+        if cut.any():  # they spend this step on their reset
             firsts = []
             for pool, share in zip(self.pools, self.shares, strict=True):
-                if self.cut[share].any():
-                    firsts.append(pool.reset(np.int32(np.flatnonzero(self.cut[share]))))
+                if cut[share].any():
+                    firsts.append(pool.reset(np.int32(np.flatnonzero(cut[share]))))
             stale = optree.tree_leaves((obs, info))
             for x, first in zip(stale, optree.tree_leaves(joined(firsts)), strict=True):
-                x[self.cut] = first
-        info["past_stagger"] = self.steps_to_cut <= 0
-        self.steps_to_cut[terminated | truncated] = 0
-        self.cut = self.steps_to_cut == 1
-        self.steps_to_cut -= 1
-        return obs, reward, terminated, truncated | self.cut, info
+                x[cut] = first
+        truncated = truncated | self.stagger.step(terminated | truncated, info)
+        return obs, reward, terminated, truncated, info
 
     def render(self) -> Any:
         return self.pools[0].render()
 
     def close_extras(self, **_: object) -> None:
         self.pools.clear()  # only deleting a pool frees it
+
+
+class Stagger:
+    """Episodes of one length would run in step, and a batch would see only one moment of them.
+
+    So environment i has one episode truncated after (i % 16) / 16 of that length; or none, if that
+    is 0. Short episodes need no such help. An episode that is cut, or ends sooner, is not logged.
+    """
+
+    def __init__(self, count: int, length: int):
+        self.steps_to_cut = np.arange(count) % 16 * (length if length >= 32 else 0) // 16
+        self.cut = np.zeros(count, bool)  # who was cut by the last step
+
+    def step(self, ended: np.ndarray, info: Info) -> np.ndarray:
+        """Count a step, and return whose episode to truncate now."""
+        info["past_stagger"] = self.steps_to_cut <= 0
+        self.steps_to_cut[ended] = 0
+        self.cut = self.steps_to_cut == 1
+        self.steps_to_cut -= 1
+        return self.cut
 
 
 def envpool_time_limit(config: Info) -> int:
@@ -1914,6 +2093,8 @@ class Task:
 
     def split(self, rows: Tensor) -> tuple[list[Tensor], Tensor]:
         """The images in these rows, and the vector that follows them."""
+        if not self.images:
+            return [], rows.float()
         *images, vector = rows.split([*self.pixels, self.vector_size], dim=-1)
         return images, vector.float()
 
@@ -1960,7 +2141,7 @@ class Agent(nn.Module):
         self.task = networks.task
 
     def forward(self, obs: Any, sample: bool = False) -> Tensor:
-        """The most likely actions, ready for the environment."""
+        """The deterministic actions, ready for the environment."""
         rows, is_batch = self.rows(obs, self.task)
         action = self.act(rows, sample)
         return action if is_batch else action[0]
@@ -1971,17 +2152,19 @@ class Agent(nn.Module):
 
     def act(self, rows: Tensor, sample: bool) -> Tensor:
         policy = self.policy(rows)
-        action = policy.sample() if sample else policy.most_likely()
+        action = policy.sample() if sample else policy.deterministic()
         return self.networks.actor.actions.for_env(action)
 
     def policy(self, rows: Tensor) -> Policy:
-        return self.networks.actor(self.networks.encode(rows.to(self.networks.device)))
+        networks = self.networks
+        return networks.actor(networks.encode(rows.to(networks.device)))
 
     def rows(self, obs: Any, task: Task) -> tuple[Tensor, bool]:
         """The observations as rows, and whether they came as a batch."""
         parts = task.parts(obs)
         is_batch = task.is_batch(parts)
-        rows = torch.cat(task.columns([x if is_batch else x[None] for x in parts]), dim=1)
+        columns = task.columns([x if is_batch else x.unsqueeze(0) for x in parts])
+        rows = torch.cat(columns, dim=1) if columns[1:] else columns[0]
         if not torch.compiler.is_compiling():  # an export cannot look at values
             require(not rows.isnan().any(), "an observation holds NaN: check where it comes from")
             task.check_values(parts)
@@ -1996,7 +2179,7 @@ def evaluation_is_due(args: Args, step: int) -> bool:
 
 @torch_threads(1)
 def evaluate(agent: Agent, open_envs: Callable, args: Args, short: bool = False) -> Info:
-    """Score the most likely actions. Sampled ones may do better, and from images often do."""
+    """Score the deterministic actions. Sampled ones may do better, and from images often do."""
     count = min(args.eval_episodes, 10) if short else args.eval_episodes
     if not count:
         return {}
@@ -2051,6 +2234,13 @@ CHECKPOINT_SECONDS = 180
 # What it takes to read NumPy's numbers, which the oldest checkpoints may hold.
 NUMPY_NUMBERS: list = [np.int64(0).__reduce__()[0], np.dtype]
 NUMPY_NUMBERS += [type(np.dtype(code)) for code in "bhilqefd"]
+# Earlier checkpoints lack this state. With these values their agents act and learn as they did.
+ADDED_LATER = {
+    "networks.actor.actions.limits": math.inf,
+    "networks.rewards.sums": 0,
+    "networks.rewards.have_varied": False,
+    "networks.rewards.lengths_differ": True,
+}
 
 
 def load_agent(run_dir: str | Path) -> Agent:
@@ -2068,10 +2258,14 @@ def restore_agent(checkpoint: Info, build: Callable = build_agent) -> Agent:
     vars(args).update(checkpoint["args"])
     with seeded(args.seed, WEIGHTS):
         agent = build(args, checkpoint["task"])
-    fresh = agent.state_dict() if checkpoint["global_step"] == 0 else {}
+    state = agent.state_dict()
+    defaults = dict(state) if checkpoint["global_step"] == 0 else {}
+    if checkpoint["agent"]:
+        for name in ADDED_LATER.keys() & state.keys():
+            defaults[name] = torch.full_like(state[name], ADDED_LATER[name])
     differs = f"the saved network differs: use the code that trained it, alone or with {RUNNER}"
     try:
-        agent.load_state_dict(fresh | checkpoint["agent"])
+        agent.load_state_dict(defaults | checkpoint["agent"])
     except RuntimeError as error:
         raise RunError(differs) from error
     if checkpoint.get("fingerprint") is not None:
@@ -2088,15 +2282,15 @@ def fingerprint(agent: Agent) -> Tensor:
     rows = (numbers * 37 % 101).view(8, -1)  # arbitrary, but the same on every machine
     with seeded(0):  # a layer may draw noise
         policy, value = agent.eval().networks(rows.float())
-    likeliest = policy.most_likely()
-    zeros = torch.zeros_like(likeliest)
-    return torch.stack([value, policy.log_prob(zeros), policy.log_prob(likeliest)])
+    action = policy.deterministic()
+    return torch.stack([value, policy.log_prob(torch.zeros_like(action)), policy.log_prob(action)])
 
 
 def restore_optimizer(saved: Info, networks: ActorCritic, args: Args) -> tuple[Optimizer, Schedule]:
     optimizer = Optimizer(networks, args)
     optimizer.load_state_dict(saved["optimizer"] or optimizer.state_dict())
     optimizer.split_above = saved["split_above"]
+    optimizer.newton_schulz_steps = saved["newton_schulz_steps"]
     return optimizer, Schedule(saved["global_step"], saved["gain"])
 
 
@@ -2188,8 +2382,9 @@ class Report:
         self.step = step
         self.speeds: list[float] = []
         self.opened = self.began = time.perf_counter()  # the run, and the present iteration
+        first_step = step + 1 if step else 0  # of what this run will log
         with writing_to(args.run_dir):  # purging hides what a killed run logged after its last save
-            self.writer: Any = tensorboard.SummaryWriter(args.run_dir, purge_step=step + 1)
+            self.writer: Any = tensorboard.SummaryWriter(args.run_dir, purge_step=first_step)
         text = "".join(f"    {name} = {x!r}\n" for name, x in dataclasses.asdict(args).items())
         self.writer.add_text("hyperparameters", text, step)  # indented, so Markdown leaves it alone
         sizes = f"{args.num_envs} environments × {args.num_steps} steps"
@@ -2220,19 +2415,33 @@ class Report:
         sums = {name: np.concatenate([x[name] for x in episodes]) for name in episodes[0]}
         return {f"charts/episodic_{name}": float(x.mean()) for name, x in sums.items() if len(x)}
 
-    def evaluation(self, scores: Info) -> Info:
+    def evaluation(self, scores: Info, section: str = "eval") -> Info:
+        """The short evaluations all play the same episodes, and make the curves under eval/."""
         if not scores:
             return {}
-        numbers = {"eval/episodic_return": scores["eval_return_mean"]}
+        numbers = {f"{section}/episodic_return": scores["eval_return_mean"]}
         line = f"return {scores['eval_return_mean']:.5g} ± {scores['eval_return_std']:.3g}"
         line += f" over {scores['eval_episodes']} episodes"
         if scores["eval_episodes_cut"]:
             line += f", of which {scores['eval_episodes_cut']} did not end and were cut"
         if "eval_sampled_return_mean" in scores:
-            numbers["eval/sampled_return"] = scores["eval_sampled_return_mean"]
+            numbers[f"{section}/sampled_return"] = scores["eval_sampled_return_mean"]
             line += f"; {scores['eval_sampled_return_mean']:.5g} in others with sampled actions"
         tqdm.write(f"evaluation at step {self.step:,}: {line}")
         return self.write(numbers)
+
+    def last_evaluation(self, scores: Info, untrained: Info) -> None:
+        """End the curves, and say so if training has made the policy clearly worse."""
+        self.evaluation(scores)
+        if not (scores and untrained):
+            return
+        before, after = untrained["eval_return_mean"], scores["eval_return_mean"]
+        spread = math.hypot(untrained["eval_return_std"], scores["eval_return_std"])
+        if before - after > 2 * spread / math.sqrt(scores["eval_episodes"]):
+            tqdm.write(
+                f"warning: the return has fallen, from {before:.5g} at step 0 to {after:.5g}"
+            )
+            tqdm.write(f"likely causes: {LIKELY_CAUSES}")
 
     def write(self, numbers: Info, other_charts: Sequence = ()) -> Info:
         summary = tensorboard.summary.Summary(value=other_charts)  # one event is faster than many
@@ -2244,7 +2453,7 @@ class Report:
 
     def summary(self, scores: Info, settings: Info) -> Info:
         self.bar.close()
-        self.evaluation(scores)
+        self.evaluation(scores, section="final")
         speed = harmonic_mean(self.speeds[1:] or self.speeds)  # the first iteration compiles
         print(f"{self.step:,} steps, at {speed:,.0f} steps/s")
         summary = dict(scores, global_step=self.step, steps_per_second=speed, args=settings)

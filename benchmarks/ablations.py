@@ -33,12 +33,12 @@ RULES = {
     "adaptive_rate": Rule("Acrobot-v1", edit=("lr_scale * change", "lr_scale")),
     "pace": Rule(
         "CartPole-v1",
-        edit=("fast.run(set_pace, optimizer, rollout)", "pass"),
+        "--no-actor-pace",
         steps=5e6,
         evaluations=20,
         judged=19,
     ),
-    "pace_by_rewards": Rule("untidy:Salary-v0", edit=("30 * reward_spread", "0 * reward_spread")),
+    "constants": Rule("untidy:Salary-v0", edit=("share * mean", "0 * mean")),
     "range_penalty": Rule("MountainCarContinuous-v0", "--fence-coef 0"),
     "one_hot_entropy": Rule("Taxi-v3", "--ent-coef 0.01"),
     "standard_inputs": Rule("MountainCar-v0", edit=("self.obs_norm(vector)", "vector")),
@@ -50,13 +50,9 @@ RULES = {
     "first_batch": Rule(
         "untidy:BadStart-v0", edit=("self.batches.clamp(min=1)", "(self.batches + 1)")
     ),
-    "fallen_scale": Rule("untidy:Rescaled-v0", edit=("has_shrunk.float() / 2", "0")),
-    "standing_still": Rule(
-        "untidy:Curriculum-v0", edit=("has_shrunk = (std > 0) & ", "has_shrunk = ")
-    ),
     "never_moved": Rule(
         "untidy:Spare-v0",
-        edit=("torch.where(self.std > 0, self.std, math.inf)", "(self.std + 1e-8)"),
+        edit=("F.threshold(self.std, 0, math.inf)", "(self.std + 1e-8)"),
     ),
 }
 

@@ -300,18 +300,21 @@ def share_of(slot: int, slots: int) -> dict[str, str]:
 
 
 def read_run(folder: Path, task: str) -> dict[str, Any]:
-    """The last scores, and each evaluation as [step, seconds of training, score]."""
+    """The closing scores, and each short evaluation as [step, seconds of training, score]."""
     log = scalars(folder)
-    tag = "eval/success_rate" if SUITE.get(task, {}).get("success") else "eval/episodic_return"
+    name = "success_rate" if SUITE.get(task, {}).get("success") else "episodic_return"
+    tag = f"eval/{name}"
     if tag not in log:
         return {"error": "it logged no evaluation: leave --eval-episodes above 0"}
     speeds = [event.value for event in log["charts/SPS"]]
     speeds[0] = statistics.median(speeds[1:] or speeds)  # the first iteration includes compiling
     steps = [event.step for event in log["charts/SPS"]]
     seconds = dict(zip(steps, itertools.accumulate(steps[0] / x for x in speeds), strict=True))
+    seconds[0] = 0
     curve = [[x.step, round(seconds[x.step], 2), float(f"{x.value:.5g}")] for x in log[tag]]
-    result = {"score": curve[-1][2], "curve": curve}
-    if sampled := log.get("eval/sampled_return"):
+    closing = log.get(f"final/{name}", log[tag])  # another program may log only the curve
+    result = {"score": float(f"{closing[-1].value:.5g}"), "curve": curve}
+    if sampled := log.get("final/sampled_return"):
         result["sampled_return"] = float(f"{sampled[-1].value:.5g}")
     return result
 

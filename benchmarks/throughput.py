@@ -1,211 +1,195 @@
-"""Steps per second of this trainer, its peers and the bare pool, on the same work.
+"""Steps per second of this trainer, of the bare pool and of the peers, on the same work.
 
-python benchmarks/throughput.py                    # CartPole and Pendulum at the default sizes
-python benchmarks/throughput.py --full             # also larger batches, HalfCheetah and Pong
-python benchmarks/throughput.py --env-id Ant-v4 --num-envs 512
-python benchmarks/throughput.py --runner           # also the same script under ppo_runner
+python benchmarks/throughput.py                    # both scripts with their defaults: two minutes
+python benchmarks/throughput.py --env-id Ant-v4    # another envpool task, with its defaults
+python benchmarks/throughput.py --peers            # also every peer that is installed
+python benchmarks/throughput.py --peers --full     # also larger batches, HalfCheetah and Pong
 
-The rows of this trainer time a script alone, unless their name says otherwise.
+It uses a GPU if there is one. "Ours" is a script alone, unless a row's name says otherwise.
 """
 
 import dataclasses
 import importlib.util
 import math
 import statistics
+import tempfile
 from collections.abc import Callable
+from contextlib import chdir, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tyro
-from common import CORES, ROOT, call, load, machine, save
-from contenders import Setting, Work, at_once, best_setting, ours, peer
-from matplotlib.figure import Figure
+from common import CORES, ROOT, call, import_script, load, machine, require, save
+from contenders import SIZES, Setting, Work, at_once, best_setting, ours, peer
+from throughput_report import label, plot, table
 
-DEFAULT_SIZES = [
-    Work("CartPole-v1", 1024, 8, 8, 4, iterations=32),
-    Work("Pendulum-v1", 1024, 16, 16, 6, iterations=12, hidden_sizes=(128, 64)),
-]
-OTHER_SIZES = [
+import ppo_discrete
+
+DEFAULT_TASKS = ["CartPole-v1", "Pendulum-v1"]
+LARGE_WORKS = [
     Work("CartPole-v1", 4096, 16, 16, 2, iterations=12),
     Work("Pendulum-v1", 4096, 16, 16, 2, iterations=12),
     Work("HalfCheetah-v4", 1024, 16, 8, 4, iterations=6),
     Work("Pong-v5", 64, 32, 4, 4, iterations=3),
 ]
 REJAX_TASKS = ["Acrobot-v1", "CartPole-v1", "Pendulum-v1"]
-LABELS = {
-    "defaults": "ours, defaults",
-    "shared": "the same, each of --at-once runs",
-    "adam": "ours, Adam in float32",
-    "torchrun": "the same, by the runner under torchrun",
-    "other_torchrun": "that, by the scripts of --against",
-    "runner": "the first row, by the runner",
-    "other": "the first row, by the scripts of --against",
-    "jax": "JAX learner",
-    "rejax": "Rejax",
-    "rl_games": "rl_games",
-    "stable_baselines3": "Stable-Baselines3",
-    "pool": "bare pool",
-}
-NOT_PLOTTED = ["pool", "shared", "runner", "other", "other_torchrun"]
-COLOURS = {"defaults": "#1f6fd0", "adam": "#1f6fd0"}
 
 
 @dataclasses.dataclass
 class Options:
-    """Measure steps per second. The sizes apply to --env-id."""
+    """Measure steps per second. A size that is None is the script's default for the task."""
 
+    env_id: str | None = None  # measure this envpool task, in place of CartPole and Pendulum
+    num_envs: int | None = None
+    num_steps: int | None = None
+    num_minibatches: int | None = None
+    update_epochs: int | None = None
+    hidden_sizes: tuple[int, ...] | None = None
+    iterations: int | None = None  # in each run. None: 600,000 steps of a cheap task, or else 8
+    peers: bool = False  # also run the peers that are installed, and ours with their optimiser
+    repeats: int | None = None  # runs of each contender. None: 3 with --peers, or else 1
     full: bool = False  # add larger batches, HalfCheetah and Pong
     default_sizes: bool = True  # measure CartPole and Pendulum at the default sizes
-    env_id: str | None = None  # measure this envpool task instead
-    num_envs: int = 1024
-    num_steps: int = 16
-    num_minibatches: int = 8
-    update_epochs: int = 4
-    hidden_sizes: tuple[int, ...] = (64, 64)
-    iterations: int = 10  # in each run; the first two are left out, and a GPU gets two more
-    repeats: int = 3  # runs of each contender
     runner: bool = False  # also time the script under ppo_runner, beside the script alone
     processes: int = 1  # above 1, also time the runner under torchrun with that many
     at_once: int = 1  # above 1, also run that many copies of our defaults on this one machine
     against: Path | None = None  # a folder with another version of the scripts, to run beside ours
-    peers: bool = True  # also run the peers and the bare pool
     settings: Path | None = None  # an earlier --out of this machine, to reuse the peers' settings
     compile: bool = True  # whether this trainer and rl_games may compile
-    out: Path = Path("runs/throughput.json")  # other works in it stay; the plot goes beside it
+    out: Path = Path("runs/throughput.json")  # other works in it stay; a plot goes beside it
+
+    def given_sizes(self) -> dict[str, Any]:
+        sizes = {name: getattr(self, name) for name in [*SIZES, "hidden_sizes"]}
+        return {name: x for name, x in sizes.items() if x is not None and name != "env_id"}
+
+
+def main(options: Options) -> None:
+    repeats = (3 if options.peers else 1) if options.repeats is None else options.repeats
+    if repeats < 1 or (options.iterations is not None and options.iterations <= 2):
+        raise SystemExit("error: --iterations must be above 2, and --repeats at least 1")
+    if options.against and not (options.against / "ppo_discrete.py").is_file():
+        raise SystemExit(f"error: {options.against} has no ppo_discrete.py: check --against")
+    if options.peers:
+        require("matplotlib")
+    tasks = [options.env_id] if options.env_id else DEFAULT_TASKS * options.default_sizes
+    works = [work_for(task, options) for task in tasks] + LARGE_WORKS * options.full
+    about = machine()
+    results: dict[str, Any] = {"tasks": {}} | load(options.out) | {"machine": about}
+    print(f"{about['cores']} cores of {about['cpu']}, {about['gpu'] or 'no GPU'}", flush=True)
+    for work in works:
+        print(f"\n{work.name}: the first run may take a minute to compile", flush=True)
+        results["tasks"][work.name] = compare(work, options, repeats, bool(about["gpu"]))
+        save(options.out, results)
+    print("\n" + table({"tasks": {work.name: results["tasks"][work.name] for work in works}}))
+    if options.peers:
+        plot(results, options.out.with_suffix(".png"))
+
+
+def work_for(env_id: str, options: Options) -> Work:
+    """The sizes that the task's script would choose, around those that were given."""
+    script = ppo_discrete
+    try:
+        family = script.family_of(script.Args(env_id=env_id), None)
+        script.require(family, "only envpool's tasks can be timed here: see features.py")
+        script = import_script(env_id)
+        args = script.checked(script.Args(env_id=env_id, **options.given_sizes()))
+        with closing(script.Envs(partial(script.build_envs, args), 1, 0)) as envs:
+            args = script.with_defaults(args, envs.task, family)
+    except script.RunError as error:
+        raise SystemExit(f"error: {error}") from None
+    is_cheap = family in ("classic_control", "toy_text")
+    iterations = max(8, is_cheap * 600_000 // (args.num_envs * args.num_steps))
+    sizes = {name: getattr(args, name) for name in [*SIZES, "hidden_sizes"]}
+    return Work(**sizes, iterations=options.iterations or iterations)
+
+
+def compare(listed: Work, options: Options, repeats: int, gpu: bool) -> dict[str, Any]:
+    on_gpu = dataclasses.replace(listed, device="cuda", iterations=listed.iterations + 2)
+    work = on_gpu if gpu else listed
+    entrants = our_runs(work, options, is_large=listed in LARGE_WORKS)
+    others = rivals(work, options.compile) if options.peers else {}
+    chosen: dict[str, Setting] = {}
+    earlier = load(options.settings).get("tasks", {}).get(work.name, {}) if options.settings else {}
+    for name, (who, settings) in others.items():
+        chosen[name] = earlier.get("contenders", {}).get(name, {}).get("setting") or {}
+        if not chosen[name] and settings != [{}]:
+            print(f"  choosing settings for {name}", flush=True)
+            chosen[name] = call(best_setting, work, who, settings)
+        entrants[name] = partial(call, peer, work, who, chosen[name])
+    entrants["pool"] = partial(bare_pool, work)
+
+    runs: dict[str, list] = {name: [] for name in entrants}
+    for _ in range(repeats):  # they take turns, so that a noisy minute hits everyone
+        for name, run in entrants.items():
+            runs[name].append(run())
+            rate = runs[name][-1]["steps_per_second"]
+            print(f"  {rate:>10,.0f} steps/s  {label(name, options.compile)}", flush=True)
+    results = {}
+    for name in entrants:
+        rates = [run["steps_per_second"] for run in runs[name]]
+        typical = runs[name][rates.index(statistics.median_low(rates))]
+        summary = {"steps_per_second": statistics.median(rates), "runs": rates}
+        results[name] = {"setting": chosen.get(name)} | typical | summary
+    return {"work": dataclasses.asdict(work), "compiled": options.compile, "contenders": results}
+
+
+def our_runs(work: Work, options: Options, is_large: bool) -> dict[str, Callable[[], Any]]:
+    """The rows of this trainer. A large workload is run only with the peers' optimiser."""
+    usual = ["--compile" if options.compile else "--no-compile"]
+    as_peers = [*usual, "--no-bf16", "--optimizer=adam"]
+    runs: dict[str, Callable[[], Any]] = {}
+    if is_large:
+        usual = as_peers
+    else:
+        runs["given" if options.given_sizes() else "defaults"] = partial(call, ours, work, usual)
+    if options.against:
+        runs["other"] = partial(call, ours, work, usual, 1, options.against.resolve())
+    if options.runner:
+        runs["runner"] = partial(call, ours, work, usual, 1, ROOT, True)
+    if options.at_once > 1 and not is_large:
+        runs["shared"] = partial(call, at_once, work, usual, options.at_once)
+    if is_large or options.peers or options.processes > 1:
+        runs["adam"] = partial(call, ours, work, as_peers)
+    if options.processes > 1:
+        runs["torchrun"] = partial(call, ours, work, as_peers, options.processes)
+        if options.against:
+            runs["other_torchrun"] = partial(runs["torchrun"], options.against.resolve())
+    return runs
 
 
 def rivals(work: Work, may_compile: bool) -> dict[str, tuple[str, list[Setting]]]:
-    """For each that can do this work: its function, and the settings of which it gets its best."""
+    """For each peer that can do this work: its function, and the settings to choose from."""
     import envpool
 
     pairs = sorted({(1, CORES), (CORES, CORES), (CORES, 1)})
     threads = [{"threads": pool, "torch_threads": torch} for pool, torch in pairs]
     compiles = [each | {"compile": on} for on in sorted({False, may_compile}) for each in threads]
-    shapes = sorted({(1, CORES), (min(CORES, 4), math.ceil(CORES / 4)), (CORES, 1)})
-    pools = [{"pools": count, "threads": each} for count, each in shapes]
     found: dict[str, tuple[str, list[Setting]]] = {
         "stable_baselines3": ("peers.stable_baselines3", threads),
         "rl_games": ("peers.rl_games", compiles),
     }
     flat = len(envpool.make_spec(work.env_id).gymnasium_observation_space.shape or ()) == 1
-    if flat and work.batch % work.num_minibatches == 0:
-        found["jax"] = "jax_peers.learner", pools
-    if work.env_id in REJAX_TASKS:
+    if flat and work.batch % work.num_minibatches == 0 and may_compile:
+        found["jax"] = "jax_peers.learner", pool_settings()
+    if work.env_id in REJAX_TASKS and may_compile:
         found["rejax"] = "jax_peers.rejax", [{}]
     for name in [name for name in found if not importlib.util.find_spec(name)]:
-        print(f"{name} is not installed, so it is skipped")
+        print(f"  {name} is not installed, so it is skipped")
         del found[name]
-    return found | {"pool": ("contenders.bare_pool", pools)}
+    return found
 
 
-def compare(listed: Work, options: Options, gpu: bool) -> dict[str, Any]:
-    on_gpu = dataclasses.replace(listed, device="cuda", iterations=listed.iterations + 2)
-    work = on_gpu if gpu else listed
-    flags = ["--no-bf16", "--optimizer=adam", "--compile" if options.compile else "--no-compile"]
-    entrants: dict[str, Callable[[], Any]] = {"adam": partial(call, ours, work, flags)}
-    if options.processes > 1:
-        entrants["torchrun"] = partial(call, ours, work, flags, options.processes)
-    others = rivals(work, options.compile) if options.peers else {}
-    usual = flags  # the larger workloads are run with Adam only
-    if listed not in OTHER_SIZES:
-        usual = flags[2:]
-        entrants["defaults"] = partial(call, ours, work, usual)
-        if options.at_once > 1:
-            entrants["shared"] = partial(call, at_once, work, usual, options.at_once)
-    if options.runner:
-        entrants["runner"] = partial(call, ours, work, usual, 1, ROOT, True)
-    if options.against:
-        entrants["other"] = partial(call, ours, work, usual, 1, options.against.resolve())
-        if options.processes > 1:
-            entrants["other_torchrun"] = partial(
-                call, ours, work, flags, options.processes, options.against.resolve()
-            )
-    chosen: dict[str, Setting] = {}
-    earlier = load(options.settings).get("tasks", {}).get(work.name, {}) if options.settings else {}
-    for name, (who, settings) in others.items():
-        if setting := earlier.get("contenders", {}).get(name, {}).get("setting"):
-            chosen[name] = setting
-            continue
-        print(f"  choosing settings for {name}", flush=True)
-        chosen[name] = call(best_setting, work, who, settings) if settings != [{}] else {}
-    entrants |= {name: partial(call, peer, work, others[name][0], chosen[name]) for name in others}
-    rounds = []
-    for number in range(1, options.repeats + 1):  # they take turns, so a noisy minute hits everyone
-        print(f"  round {number} of {options.repeats}", flush=True)
-        rounds.append({name: run() for name, run in entrants.items()})
-    results = {}
-    for name in entrants:
-        rates = [turn[name]["steps_per_second"] for turn in rounds]
-        typical = rounds[rates.index(statistics.median_low(rates))][name]
-        summary = {"steps_per_second": statistics.median(rates), "runs": rates}
-        results[name] = typical | summary | {"setting": chosen.get(name)}
-    return {"work": dataclasses.asdict(work), "contenders": results}
+def pool_settings() -> list[Setting]:
+    shapes = sorted({(1, CORES), (min(CORES, 4), math.ceil(CORES / 4)), (CORES, 1)})
+    return [{"pools": count, "threads": each} for count, each in shapes]
 
 
-def table(results: dict[str, Any]) -> str:
-    speeds = [
-        "| workload | contender | steps/s: median (range) | first row ÷ it |",
-        "|---" * 4 + "|",
-    ]
-    shares = ["| workload | waiting for the pools | acting | updating |", "|---" * 4 + "|"]
-    for name, task in results["tasks"].items():
-        names = [who for who in LABELS if who in task["contenders"]]
-        ours = task["contenders"][names[0]]
-        for who in names:
-            rate = task["contenders"][who]["steps_per_second"]
-            runs = task["contenders"][who]["runs"]
-            spread = f"{rate:,.0f} ({min(runs):,.0f} to {max(runs):,.0f})"
-            cells = [name * (who == names[0]), LABELS[who], spread]
-            speeds.append(f"| {' | '.join(cells)} | {ours['steps_per_second'] / rate:.2f} |")
-        phases = ours["seconds_per_iteration"].values()
-        shares.append(f"| {name} | {' | '.join(f'{x / sum(phases):.0%}' for x in phases)} |")
-    return "\n".join([*speeds, "", *shares])
-
-
-def plot(results: dict[str, Any], path: Path) -> None:
-    tasks = results["tasks"]
-    rows = math.ceil(len(tasks) / 3)
-    figure = Figure(figsize=(2 + 2.8 * min(3, len(tasks)), 0.4 + 2.2 * rows), layout="constrained")
-    names = [who for who in LABELS if any(who in task["contenders"] for task in tasks.values())]
-    names = [who for who in names if who not in NOT_PLOTTED]
-    for place, (name, task) in enumerate(tasks.items()):
-        axes = figure.add_subplot(rows, min(3, len(tasks)), place + 1)
-        for row, who in enumerate(names):
-            if result := task["contenders"].get(who):
-                rate = result["steps_per_second"] / 1000
-                runs = [run / 1000 for run in result["runs"]]
-                axes.barh(row, rate, color=COLOURS.get(who, "#999999"))
-                axes.plot([min(runs), max(runs)], [row, row], color="black", linewidth=1)
-                axes.text(max(runs), row, f" {rate:.3g}", va="center")
-        pool = task["contenders"].get("pool")
-        caption = f"\nbare pool: {pool['steps_per_second'] / 1000:,.1f}" if pool else ""
-        axes.set_title(name + caption, fontsize=10)
-        axes.set_yticks(range(len(names)), [LABELS[who] * (place % 3 == 0) for who in names])
-        axes.set(xmargin=0.25, ylim=(len(names) - 0.5, -0.5))
-        axes.spines[["top", "right"]].set_visible(False)
-    about = results["machine"]
-    hardware = f"{about['cores']} cores of {about['cpu']}, {about['gpu'] or 'no GPU'}"
-    figure.supxlabel(f"thousand steps per second: median and range, on {hardware}", fontsize=10)
-    figure.savefig(path, dpi=100)
-
-
-def main(options: Options) -> None:
-    if options.iterations <= 2 or options.repeats < 1:
-        raise SystemExit("error: --iterations must be above 2, and --repeats at least 1")
-    if options.against and not (options.against / "ppo_discrete.py").is_file():
-        raise SystemExit(f"error: {options.against} has no ppo_discrete.py: check --against")
-    results: dict[str, Any] = {"tasks": {}} | load(options.out) | {"machine": machine()}
-    works = DEFAULT_SIZES * options.default_sizes + OTHER_SIZES * options.full
-    if options.env_id:
-        sizes = [field.name for field in dataclasses.fields(Work) if field.name != "device"]
-        works = [Work(**{name: getattr(options, name) for name in sizes})]
-    for work in works:
-        print(f"measuring {work.name}", flush=True)
-        results["tasks"][work.name] = compare(work, options, bool(results["machine"]["gpu"]))
-        save(options.out, results)
-    print(table(results))
-    plot(results, options.out.with_suffix(".png"))
+def bare_pool(work: Work) -> dict[str, Any]:
+    """It runs in this process, since starting another would take longer than the work."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):  # some simulators leave files
+        runs = [peer(work, "contenders.bare_pool", x) | {"setting": x} for x in pool_settings()]
+    return max(runs, key=lambda run: run["steps_per_second"])
 
 
 if __name__ == "__main__":

@@ -82,13 +82,6 @@ class BadStart(Quiz):
         return obs
 
 
-class Rescaled(Quiz):
-    """For its first 60 steps its cues are 1000 times larger. An evaluation never sees those."""
-
-    def show(self) -> Any:
-        return super().show() * (1000 if self.in_training and self.steps < 60 else 1)
-
-
 class Spare(Quiz):
     """Four more inputs are exactly 0 in training. In an evaluation they have a noise of 1e-7."""
 
@@ -99,25 +92,11 @@ class Spare(Quiz):
         return np.hstack([super().show(), noise])
 
 
-class Curriculum(Quiz):
-    """Each of two levels has four inputs of its own, which are 0 in the other level.
-
-    Training leaves the first level after 200 steps. An evaluation plays only that one.
-    """
-
-    single_observation_space = Box(-np.inf, np.inf, (8,))
-
-    def show(self) -> Any:
-        cues = super().show()
-        later = self.in_training and self.steps > 200
-        return np.hstack([cues * (not later), cues * later])
-
-
 class Salary(Quiz):
-    """In training each step also pays 30, whatever the agent does."""
+    """In training each step also pays 1000, whatever the agent does."""
 
     def pay(self, action: np.ndarray) -> np.ndarray:
-        return super().pay(action) + 30 * self.in_training
+        return super().pay(action) + 1000 * self.in_training
 
 
 class Lottery(Quiz):
@@ -199,6 +178,6 @@ class Joystick(TwoCameras):
         return super().pay(np.column_stack([action // 3, action % 3]) - 1)
 
 
-QUIZZES = [Glitch, BadStart, Rescaled, Spare, Curriculum, Salary, Lottery, Fuel]
+QUIZZES = [Glitch, BadStart, Spare, Salary, Lottery, Fuel]
 for task in [*QUIZZES, OutAndBack, TwoCameras, Joystick]:
     gym.register(f"{task.__name__}-v0", vector_entry_point=task)

@@ -82,8 +82,8 @@ class PolicyOfParts:
     def sample(self) -> Tensor:
         return self.policy.sample().view(-1, self.parts)
 
-    def most_likely(self) -> Tensor:
-        return self.policy.most_likely().view(-1, self.parts)
+    def deterministic(self) -> Tensor:
+        return self.policy.deterministic().view(-1, self.parts)
 
     def log_prob(self, action: Tensor) -> Tensor:
         return self.policy.log_prob(action.flatten()).view(-1, self.parts).sum(dim=1)

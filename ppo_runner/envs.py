@@ -30,7 +30,6 @@ class Envs(ScriptClass):
     resetting: np.ndarray
     final_value: Callable[[Tensor], Tensor] | None = None  # γV(rows), which only training needs
     rows_device: torch.device | None = None  # where rows that are on a GPU should go
-    bootstrapped = 0.0  # the sum of the values that were added to rewards
     has_stepped = False
 
     def __init__(
@@ -109,6 +108,11 @@ class Envs(ScriptClass):
     def step(self) -> tuple:
         step = super().step if self.has_stepped else self.first_step
         obs, reward, terminated, truncated, info = step()
+        first = info.get("reset_info", {})  # of episodes that begin after a stagger's cut
+        for key in HANDLED_INFO & first.keys() & info.keys():
+            has_one = first[f"_{key}"]  # Gymnasium marks who gave the entry
+            info[key][has_one] = first[key][has_one]
+            info[f"_{key}"] |= has_one
         self.info = info
         self.truncated = on_host(truncated)
         return obs, on_host(reward), on_host(terminated), self.truncated, info
@@ -144,7 +148,6 @@ class Envs(ScriptClass):
             final = masks.unboxed(self.info["final_obs"], self.env.single_observation_space)
             rows = self.read(final, self.info | self.info.get("final_info", {}), ended=True)
         value = np.where(timed_out, outcome["continues"] * on_host(self.final_value(rows)), 0)
-        self.bootstrapped += float(value.sum())
         outcome["reward"] = outcome["reward"] + value
         outcome["continues"] = outcome["continues"] * ~timed_out
 

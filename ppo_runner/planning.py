@@ -42,9 +42,9 @@ def prepare(runner: Any, given: Any, make_envs: Any, eval_envs: Any) -> tuple[An
     start["edited_script"] = name_if_edited(script)
     if not args.evaluate:
         memory.check_fits(runner, args, start["task"], make_envs)
-    if asked.init_from:
-        start["agent"] = inherited_weights(runner, asked, make_envs, task, saved)
     start["agent"] = runner.restore_agent(start).state_dict()
+    if asked.init_from:
+        start["agent"] |= inherited_weights(runner, asked, make_envs, task, saved)
 
     # Find out now, and not after training, whether the run can be scored and recorded.
     if eval_envs and eval_envs is not make_envs and args.eval_episodes:
@@ -109,5 +109,5 @@ def inherited_weights(runner: Any, args: Any, make_envs: Any, task: Any, saved: 
     if not make_envs and (args.env_id, args.env_kwargs) == (before["env_id"], before["env_kwargs"]):
         return saved["agent"]
     # The rewards may now have another scale, and V would take very long to unlearn its own.
-    stale = "networks.value_norm", "networks.critic.head"
+    stale = "networks.value_norm", "networks.rewards", "networks.critic.head"
     return {name: x for name, x in saved["agent"].items() if not name.startswith(stale)}

@@ -60,13 +60,14 @@ class Report(ScriptClass):
         else:
             self.bar.set_postfix_str(", ".join(shown), refresh=False)
 
-    def evaluation(self, scores: Info) -> Info:
+    def evaluation(self, scores: Info, section: str = "eval") -> Info:
         if not scores.get("eval_episodes"):
             return {}
-        numbers = super().evaluation({key: x for key, x in scores.items() if x is not None})
+        known = {key: x for key, x in scores.items() if x is not None}
+        numbers = super().evaluation(known, section)
         if (success := scores["eval_success_rate"]) is not None:
             tqdm.write(f"success {success:.0%} of those episodes")
-            numbers |= self.write({"eval/success_rate": success})
+            numbers |= self.write({f"{section}/success_rate": success})
         return numbers
 
     def write(self, numbers: Info) -> Info:

@@ -94,6 +94,8 @@ class Run:
         self.summary = by_leader(script, self.folder.read_summary)
         if self.folder.step < args.total_timesteps:
             by_leader(script, self.open_report)
+        if self.folder.step == 0:
+            by_leader(script, self.evaluate_untrained)
 
         self.agent = runner.restore_agent(start).to(script.pick_device(args))
         networks = self.agent.networks
@@ -107,6 +109,11 @@ class Run:
         # A prebuilt environment is busy until the end, so nothing can be scored on it before.
         self.can_evaluate = not any(env is self.folder.eval_envs for env in self.envs)
         self.loop = script.ppo(args, networks, self.optimizer, self.schedule, self.pools, fast)
+
+    def evaluate_untrained(self) -> None:
+        scores = self.folder.evaluate(short=True, keep_best=False)
+        self.folder.latest["untrained"] = scores
+        self.report.evaluation(scores)
 
     def open_pools(self, make_envs: Any, seed: int) -> None:
         args, agent = self.args, self.agent
@@ -172,17 +179,13 @@ class Run:
         self.folder.keep(self.snapshot())
         self.is_whole = self.has_changed = True
 
-        everyones = gather([(pool.last_episodes(), pool.bootstrapped) for pool in self.pools])
-        for pool in self.pools:
-            pool.bootstrapped = 0.0
+        everyones = gather([pool.last_episodes() for pool in self.pools])
         by_pool = [x for of_one_rank in everyones for x in of_one_rank]
         return by_leader(script, partial(self.record, numbers, ratios, by_pool))
 
-    def record(self, numbers: Info, ratios: torch.Tensor, by_pool: list[tuple]) -> Info:
+    def record(self, numbers: Info, ratios: torch.Tensor, by_pool: list[Info]) -> Info:
         args, folder, report = self.args, self.folder, self.report
-        report.episodes = [episodes for episodes, _ in by_pool]
-        bootstrapped = sum(value for _, value in by_pool)  # it is in the rewards, but is none
-        numbers["charts/reward_per_step"] -= bootstrapped / (args.num_envs * args.num_steps)
+        report.episodes = by_pool
         report.add_ratios(ratios.numpy())
         numbers = report.iteration(folder.step, numbers, self.pools)
         report.show_progress(numbers)
@@ -240,6 +243,8 @@ class Run:
             fix = "raise --total-timesteps, or start anew with --init-from"
             print(f"{folder.path} is finished at step {folder.step:,}: {fix}", flush=True)
             return self.summary
+        last = folder.evaluate(short=True, keep_best=False)
+        self.report.last_evaluation(last, folder.latest["untrained"])
         scores = folder.evaluate(short=False, keep_best=self.can_evaluate)
         self.report.speeds = self.report.speeds or [self.summary.get("steps_per_second", 0)]
         self.summary = self.report.summary(NO_SCORES | scores, folder.latest["args"])

@@ -7,7 +7,7 @@ from toys import Toy, action_space_for
 
 SETTINGS = dict(num_envs=16, num_steps=8, num_minibatches=2, update_epochs=4, learning_rate=1e-3)
 SETTINGS |= dict(gamma=0.9, gae_lambda=0.95, vf_coef=0.5, ent_coef=0.01, hidden_sizes=(16, 16))
-SETTINGS |= dict(compile=False, bf16=False)
+SETTINGS |= dict(compile=False, bf16=False, actor_pace=False)
 VECTOR = gym.spaces.Box(-np.inf, np.inf, (2,))
 IMAGE = gym.spaces.Box(0, 255, (36, 36), np.uint8)
 
@@ -64,7 +64,7 @@ class Rig:
         return self.numbers()
 
     def numbers(self):
-        return self.ppo.diagnostics(self.optimizer, self.rollout, self.log)
+        return self.ppo.diagnostics(self.networks, self.optimizer, self.rollout, self.log)
 
     @torch.no_grad()
     def learn(self, rows):

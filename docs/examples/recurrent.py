@@ -208,8 +208,8 @@ class PolicyWithMemory:
     def sample(self) -> Tensor:
         return with_memory(self.policy.sample(), self.h)
 
-    def most_likely(self) -> Tensor:
-        return with_memory(self.policy.most_likely(), self.h)
+    def deterministic(self) -> Tensor:
+        return with_memory(self.policy.deterministic(), self.h)
 
     def log_prob(self, action: Tensor) -> Tensor:
         return self.policy.log_prob(self.without_memory(action))

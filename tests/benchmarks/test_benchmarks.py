@@ -104,12 +104,38 @@ def run(name, *flags):
 
 def test_throughput_runs_every_contender_that_is_installed():
     sizes = ["--num-envs=8", "--num-steps=4", "--num-minibatches=2", "--iterations=3"]
-    results = run("throughput", "--env-id=Pendulum-v1", *sizes, "--repeats=1", "--no-compile")
+    results = run(
+        "throughput", "--env-id=Pendulum-v1", *sizes, "--peers", "--repeats=1", "--no-compile"
+    )
     contenders = results["tasks"]["Pendulum-v1, 8 × 4"]["contenders"]
-    peers = filter(importlib.util.find_spec, ["stable_baselines3", "rl_games", "jax", "rejax"])
-    assert contenders.keys() == {"adam", "defaults", "pool", *peers}
+    peers = filter(importlib.util.find_spec, ["stable_baselines3", "rl_games"])
+    assert contenders.keys() == {"adam", "given", "pool", *peers}
     assert all(result["steps_per_second"] > 0 for result in contenders.values())
     assert Path("out.png").exists()
+
+
+def test_throughput_times_a_tasks_real_defaults_and_needs_no_extra_library():
+    Path("matplotlib.py").write_text("raise ImportError")
+    flags = ["--env-id=Pendulum-v1", "--iterations=3", "--no-compile", "--out=out.json"]
+    printed = python(BENCHMARKS / "throughput.py", *flags, env={"PYTHONPATH": "."}).stdout
+    assert printed.index("steps/s  ours, defaults, --no-compile") < printed.index("steps/s  bare")
+    work = json.loads(Path("out.json").read_text())["tasks"]["Pendulum-v1, 1024 × 16"]["work"]
+    assert (work["num_minibatches"], work["update_epochs"], work["hidden_sizes"]) == (
+        16,
+        6,
+        [128, 64],
+    )
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("--env-id=Pendulun-v1", "did you mean Pendulum-v1"), ("--num-envs=0", "--num-envs is 0")],
+)
+def test_throughput_refuses_bad_input_in_a_line(flag, message):
+    refused = python(BENCHMARKS / "throughput.py", flag, check=False)
+    assert (
+        refused.returncode == 1 and message in refused.stderr and "Traceback" not in refused.stderr
+    )
 
 
 def test_throughput_times_the_runner_and_another_folder_beside_the_script(monkeypatch):
@@ -123,7 +149,15 @@ def test_throughput_times_the_runner_and_another_folder_beside_the_script(monkey
     flags = ["--env-id=CartPole-v1", *sizes, *rows, "--repeats=1", "--no-compile", "--out=out.json"]
     printed = python(BENCHMARKS / "throughput.py", *flags).stdout
     results = json.loads(Path("out.json").read_text())["tasks"]["CartPole-v1, 8 × 4"]["contenders"]
-    assert results.keys() == {"adam", "defaults", "runner", "torchrun", "other", "other_torchrun"}
+    assert results.keys() == {
+        "adam",
+        "given",
+        "pool",
+        "runner",
+        "torchrun",
+        "other",
+        "other_torchrun",
+    }
     assert all(result["steps_per_second"] > 0 for result in results.values())
     assert "| the first row, by the runner |" in printed
     # The other script ran once alone, and then each of two ranks imported it.

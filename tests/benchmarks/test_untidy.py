@@ -26,7 +26,7 @@ def untidy(monkeypatch, small):
     return run
 
 
-@pytest.mark.parametrize("name", ["Glitch", "Rescaled"])
+@pytest.mark.parametrize("name", ["Glitch", "Salary"])
 def test_the_quiz_is_learnt(untidy, name):
     assert untidy(ppo_discrete, name, 1.2e5) > 18
 
@@ -63,9 +63,11 @@ def pace_of(ppo, value, advantage, reward):
     rollout.continues.fill_(1)
     rollout.value.fill_(value)
     rollout.target.copy_(value + advantage)
-    rollout.reward.copy_(torch.as_tensor(reward))
+    rollout.raw_reward.copy_(torch.as_tensor(reward))
+    rewards = ppo.RewardStatistics()
+    rewards.update(rollout)
     optimizer = SimpleNamespace(pace=torch.ones(()))
-    ppo.set_pace(optimizer, rollout)
+    ppo.set_pace(optimizer, rollout, rewards)
     return optimizer.pace.item()
 
 
@@ -102,7 +104,7 @@ def test_the_pace_slows_the_actor_and_the_input_scale_but_nothing_else(
             return ppo.State(*[x * self.gain for x in super().encode(obs)])
 
     monkeypatch.setattr(ppo_discrete, "ActorCritic", WithSharedWeight)
-    monkeypatch.setattr(ppo_discrete, "set_pace", lambda optimizer, _: optimizer.pace.zero_())
+    monkeypatch.setattr(ppo_discrete, "set_pace", lambda optimizer, *_: optimizer.pace.zero_())
     with ppo.training(small(ppo, optimizer=optimizer)) as run:
         networks = run.agent.networks
         before = copy.deepcopy(networks.state_dict())
@@ -113,7 +115,10 @@ def test_the_pace_slows_the_actor_and_the_input_scale_but_nothing_else(
             assert x.equal(before[name]) == name.startswith(("actor", "obs_norm")), name
 
 
-@pytest.mark.parametrize(("given", "slows"), [({}, True), ({"learning_rate": 3e-3}, False)])
+@pytest.mark.parametrize(
+    ("given", "slows"),
+    [({}, True), ({"learning_rate": 3e-3}, True), ({"actor_pace": False}, False)],
+)
 def test_the_critic_goes_on_learning_while_the_actor_rests(ppo, small, given, slows):
     args = small(ppo, gamma=0.9, total_timesteps=128 * 60, run_dir="run", **given)
     ppo.train(args, toys(ppo, lengths=(999,), clock=False))

@@ -331,7 +331,7 @@ def test_format_3_acts_and_scores_as_it_did(kind):
     memory = torch.eye(1, 1 + SIZE)
     for row, right in zip(expected["rows"], expected["value_log_prob_and_sum_of_h"], strict=True):
         policy, value = networks(torch.cat([torch.tensor([row]), memory], 1))
-        found = value, policy.log_prob(0 * policy.most_likely()), policy.h.sum()
+        found = value, policy.log_prob(0 * policy.deterministic()), policy.h.sum()
         assert [x.item() for x in found] == pytest.approx(right, abs=1e-4)
         memory = torch.cat([torch.zeros(1, 1), policy.h], 1)
     score = command(f"--evaluate {folder}")["eval_return_mean"]

@@ -54,6 +54,7 @@ def test_a_checkpoint_of_each_format_opens_and_resumes(ppo, version, optimizer):
     steps = before["optimizer"]["steps" if version < 4 else "averages.actor.steps"]
     assert checkpoint("run")["optimizer"]["averages.actor.steps"] > steps > 0
     assert checkpoint("run")["args"]["optimizer"] == optimizer
+    assert checkpoint("run")["agent"]["networks.rewards.lengths_differ"]  # so V keeps its meaning
     same = before["args"].keys() - {"total_timesteps", "run_dir", "hidden_sizes", "level_values"}
     assert all(checkpoint("run")["args"][name] == before["args"][name] for name in same)
 
@@ -73,15 +74,15 @@ def test_each_weight_of_an_earlier_format_keeps_its_own_averages(ppo, version):
                 assert_same(getattr(run.optimizer.averages[name], key), torch.cat(right))
 
 
-def test_a_run_splits_muons_matrices_as_it_did_when_it_began(ppo, small):
+def test_a_run_keeps_the_muon_that_it_began_with(ppo, small):
     def limit(args):
         with ppo.training(args) as run:
             next(iter(run))
-        return run.optimizer.split_above
+        return run.optimizer.split_above, run.optimizer.newton_schulz_steps
 
     shutil.copytree(ROOT / "tests" / "fixtures" / "ppo_discrete_format_2", "old")
-    assert limit(small(ppo, init_from="old", hidden_sizes=None, run_dir="new")) == 2**20
-    for folder, right in [("old", np.inf), ("old", np.inf), ("new", 2**20)]:
+    assert limit(small(ppo, init_from="old", hidden_sizes=None, run_dir="new")) == (2**20, 3)
+    for folder, right in [("old", (np.inf, 5)), ("old", (np.inf, 5)), ("new", (2**20, 3))]:
         assert limit(ppo.Args(resume=folder, total_timesteps=1e4)) == right
 
 

@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from helpers import curve
 from toys import toys
 
 import ppo_continuous as ppo
@@ -12,7 +13,8 @@ import ppo_continuous as ppo
 def penalty(mean, std, progress):
     args = ppo.Args(fence_coef=2)
     args.progress = torch.tensor(float(progress))
-    return ppo.Policy(torch.tensor([mean]), torch.tensor(std).log()).penalty(args).item() / 2
+    policy = ppo.Policy(torch.tensor([mean]), torch.tensor(std).log(), limits=None)
+    return policy.penalty(args).item() / 2
 
 
 @pytest.mark.parametrize(
@@ -71,3 +73,35 @@ def test_a_negative_weight_is_refused(small):
         ppo.RunError, match="--fence-coef is -1: it must be greater than or equal to 0"
     ):
         ppo.train(small(ppo, fence_coef=-1))
+
+
+@pytest.mark.parametrize(("low", "high"), [(-2, 2), (0, 1), (0, np.inf), (-np.inf, np.inf), (3, 3)])
+@torch.no_grad()
+def test_the_deterministic_action_is_the_mean_of_the_clipped_samples(low, high):
+    actions = ppo.Actions(ppo.describe_actions(gym.spaces.Box(low, high, (1,))))
+    means = torch.tensor([-30, -1.2, -1, 0, 0.5, 1, 30]).view(-1, 1)
+    samples = actions.for_env(actions(means.repeat(100_000, 1), None).sample())
+    right = samples.double().view(-1, 7, 1).mean(0).float()
+    found = actions.for_env(actions(means, None).deterministic())
+    torch.testing.assert_close(found, right, atol=0.01, rtol=0)
+
+
+def test_the_noise_and_the_share_of_clipped_actions_are_logged(small):
+    space = gym.spaces.Box(np.float32([-100, 0]), np.float32([100, 20]))
+    args = small(ppo, learning_rate=0, num_envs=1024, run_dir="run")
+    ppo.train(args, toys(ppo, action_space=space))
+    assert curve("run", "charts/action_std") == pytest.approx([np.exp(-0.5) * (100 + 10) / 2])
+    assert curve("run", "charts/clipped_actions") == pytest.approx([0.1], abs=0.01)
+
+
+@pytest.mark.parametrize(("bound", "warns"), [(100, True), (2, False)])
+def test_a_run_that_ends_below_its_untrained_policy_says_so(small, capsys, bound, warns):
+    """It says so after a resume too."""
+    space = gym.spaces.Box(-bound, bound, (2,))
+    envs = toys(ppo, action_space=space, reward=lambda _, x: -((x - 0.3) ** 2).sum(1))
+    args = small(ppo, total_timesteps=128 * 20, eval_episodes=4, gamma=0, run_dir="run")
+    ppo.train(args, envs, lambda numbers: numbers["global_step"] >= 128 * 10)
+    capsys.readouterr()
+    ppo.train(ppo.Args(resume="run"), envs)
+    printed = capsys.readouterr().out
+    assert ("the return has fallen" in printed) == ("bounds" in printed) == warns

@@ -224,5 +224,5 @@ def test_the_callback_gets_the_logged_numbers_and_ends_the_run(ppo, small):
     summary = ppo.train(args, toys(ppo), lambda numbers: seen.append(numbers) or len(seen) == 3)
     assert (summary["global_step"], summary["eval_return_mean"]) == (384, 5)
     tags = {"global_step", *events("run").Tags()["scalars"]}
-    assert seen[1].keys() == tags - {"eval/sampled_return"}
+    assert seen[1].keys() == tags - {"final/episodic_return", "final/sampled_return"}
     assert {"time/env", "charts/episodic_return", "eval/episodic_return"} <= tags

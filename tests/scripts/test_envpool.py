@@ -4,9 +4,11 @@ import importlib
 from functools import partial
 from pathlib import Path
 
+import envpool
 import numpy as np
+import optree
 import pytest
-from helpers import SMALL, python
+from helpers import SMALL, python, refused
 from rig import SETTINGS
 
 import ppo_continuous
@@ -121,3 +123,17 @@ def test_each_player_of_a_game_gets_its_own_action(ppo):
     theirs.reset()
     ours, _ = pools(ppo, task, 2, num_threads=1)
     np.testing.assert_array_equal(*(x.step(actions)[4]["players"]["speed"] for x in (ours, theirs)))
+
+
+def test_a_vizdoom_task_whose_reward_misses_its_goal_is_refused(ppo, small):
+    refused(ppo, small(ppo, env_id="Basic-v1"), "does not pay for the goal.*reward_config")
+
+
+@pytest.mark.parametrize("env_id", ["Tetris-v0", "Snake-v1"])
+def test_a_task_whose_episodes_all_start_alike_is_refused(ppo, env_id):
+    build = partial(ppo.build_envs, ppo.Args(env_id=env_id), 8, 0)
+    if envpool.__version__ == "1.2.5" and env_id == "Tetris-v0":
+        with pytest.raises(ppo.RunError, match=r"starts alike: install envpool 1\.2\.7"):
+            build()
+    else:
+        assert any((x != x[0]).any() for x in optree.tree_leaves(build().reset()[0]))

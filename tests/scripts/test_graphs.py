@@ -83,6 +83,13 @@ def test_a_tensor_that_is_replaced_while_collecting_takes_effect(ppo, small, mon
     assert_same(*with_and_without(ppo, small, monkeypatch, (loop, loop + edit)))
 
 
+def test_an_edit_takes_effect_after_the_checks_have_become_rare(ppo, small, monkeypatch):
+    late = "        if schedule.step == 128 * 30:\n    " + HALVE
+    late += "            networks.obs_norm.std = networks.obs_norm.std * 2\n"
+    runs = with_and_without(ppo, small, monkeypatch, (LOOP, LOOP + late), total_timesteps=128 * 32)
+    assert_same(*runs)
+
+
 @pytest.fixture
 def fast(ppo, small, monkeypatch):
     replay.install(monkeypatch, False)
@@ -150,7 +157,7 @@ def test_no_graph_outlives_its_run_or_its_process_group(ppo, small, monkeypatch)
     try:
         with pytest.raises(ZeroDivisionError):
             copy.train(small(copy, compile=True, **SIZES), None, fail_at_the_end)
-        assert during[-1] == 7 and not replay.Graph.alive
+        assert during[-1] == 8 and not replay.Graph.alive
         for name, value in job.items():
             monkeypatch.setenv(name, value)
         runner = ppo_runner.load(copy)

@@ -55,7 +55,7 @@ def trajectories(ppo, theta):
     for later_states in itertools.product([0, 1], repeat=2):
         states = torch.tensor([0, *later_states]).expand_as(actions)
         out = theta[states.flatten()]
-        policy = ppo.Policy(*[out] if discrete else [out[:, :1], out[:, 1:] / 4])
+        policy = ppo.Policy(*[out] if discrete else [out[:, :1], out[:, 1:] / 4, None])
         to_one = 0.5 + 0.4 * torch.sin(actions[:, :2].double() - 0.5)
         moves = to_one.where(states[:, 1:] == 1, 1 - to_one).prod(1) * width**3
         returns = (torch.cos(actions.double() + states) + 2 * states).sum(1)
@@ -100,7 +100,7 @@ def test_samples_and_entropy_follow_the_distribution(ppo):
         policy = ppo.Policy(out)
         reference = torch.distributions.Categorical(logits=out[:, None])
     else:
-        policy = ppo.Policy(out, out[0])
+        policy = ppo.Policy(out, out[0], limits=None)
         reference = torch.distributions.Normal(out, out.exp())
     action = policy.sample()
     torch.testing.assert_close(

@@ -38,11 +38,16 @@ def test_an_outlier_in_any_batch_is_shrugged_off(ppo, when, size):
     assert abs(normaliser.mean) < 0.1 and 0.9 < normaliser.std < 1.4
 
 
-@pytest.mark.parametrize("factor", [1e-3, 1e3])
-def test_it_follows_a_change_of_scale(ppo, factor):
+def test_it_follows_a_scale_that_grows(ppo):
     x = torch.randn(60, 2048, 1)
-    x[10:] *= factor
-    assert 0.7 < shown(ppo, x).std / factor < 10
+    x[10:] *= 1000
+    assert 700 < shown(ppo, x).std < 1000
+
+
+def test_batches_that_lie_close_together_as_after_a_resume_do_not_shrink_the_scale(ppo):
+    x = torch.randn(60, 2048, 1)
+    x[55:] /= 1000
+    assert shown(ppo, x).std > 0.9
 
 
 def test_all_batches_but_the_first_weigh_the_same(ppo):

@@ -111,6 +111,13 @@ def test_a_rate_that_adapts_at_each_minibatch_does_not_race(ppo, weights, traced
     close(compiled, weights(copy, 2, compile=False)[0])
 
 
+def test_one_clip_for_both_gradients_stays_one(ppo, weights, traced):
+    line = "{name: clip_norm(x, args.max_grad_norm) for name, x in gradients.items()}"
+    length = "torch.cat([*gradients.values()]).norm()"
+    edit = f"{{name: x * (5 / {length}).clamp(max=1) for name, x in gradients.items()}}"
+    assert weights(edited(ppo, (line, edit)), 2)[1] == 0
+
+
 @pytest.mark.parametrize("threads", [1, 2])
 def test_an_edit_of_run_epoch_takes_effect(ppo, weights, traced, threads):
     copy = edited(

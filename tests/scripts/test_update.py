@@ -100,17 +100,19 @@ def test_only_a_shared_encoder_gets_the_critics_gradient_from_the_first_step(ppo
     assert torch.autograd.grad(networks(obs)[1].sum(), obs)[0].any() == shared
 
 
-def orthogonalised(ppo, matrices, **options):
+def orthogonalised(ppo, matrices, iterations=3, **options):
     """Muon's steps, without the factor that gives them the size of Adam's."""
-    return [x / (0.2 * max(x.shape) ** 0.5) for x in ppo.muon_step(matrices, **options)]
+    return [x / (0.2 * max(x.shape) ** 0.5) for x in ppo.muon_step(matrices, iterations, **options)]
 
 
 @pytest.mark.parametrize("shape", [(8, 32), (32, 8), (2, 64)])
-def test_orthogonalising_keeps_the_directions_and_evens_their_lengths(ppo, shape):
+@pytest.mark.parametrize("iterations", [3, 5])
+def test_orthogonalising_keeps_the_directions_and_evens_their_lengths(ppo, shape, iterations):
     u, _, v = torch.linalg.svd(torch.randn(shape), full_matrices=False)
-    lengths = u.T @ orthogonalised(ppo, [u * torch.logspace(0, -2, min(shape)) @ v])[0] @ v.T
+    uneven = u * torch.logspace(0, -1.9, min(shape)) @ v
+    lengths = u.T @ orthogonalised(ppo, [uneven], iterations)[0] @ v.T
     torch.testing.assert_close(lengths, lengths.diag().diag(), atol=1e-3, rtol=0)
-    assert 0.6 < lengths.diag().min() < lengths.diag().max() < 1.25
+    assert 0.6 < lengths.diag().min() < lengths.diag().max() < 1.3
     assert not orthogonalised(ppo, [torch.zeros(shape)])[0].any()
 
 
@@ -140,6 +142,7 @@ def test_muon_moves_each_matrix_as_torchs_does_and_a_convolution_as_its_filters(
     options = {"weight_decay": 0, "momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"}
     reference = torch.optim.Muon(theirs, 0.01, **options)
     optimizer = ppo.Optimizer(ours, ppo.Args())
+    optimizer.newton_schulz_steps = 5
     optimizer.learning_rate.fill_(0.01)
     for _ in range(3):
         for scale, weight in enumerate(theirs):
