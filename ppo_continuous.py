@@ -404,6 +404,10 @@ class Critic(nn.Module):
 
 # <<< From here to >>>, the code is particular to continuous actions.
 HIGHEST_RATE = 0.003  # `Schedule` stops here: at higher rates one update can wreck a solved task
+# 32 equally likely values of a standard normal distribution, to stand in for all of its samples.
+TYPICAL_NOISE = (
+    torch.special.ndtri(torch.arange(1, 64, 2, device="cpu") / 64).float().view(-1, 1, 1)
+)
 
 
 class Actions(nn.Module):
@@ -420,15 +424,18 @@ class Actions(nn.Module):
         nearest = low.clamp(min=0).minimum(high)
         self.centre = nn.Buffer(torch.where(bounded, (high + low) / 2, nearest))
         self.radius = nn.Buffer(torch.where(bounded, (high - low) / 2, nearest.abs().clamp(min=1)))
-        # How far below and above 0 the policy's action can go before it is clipped.
-        limits = torch.stack([self.centre - low, high - self.centre]) / self.radius
-        self.limits = nn.Buffer(limits.reshape(2, 1, -1).float().nan_to_num())
+        # The bounds in the policy's own units. If the two are equal, 0 ÷ 0 becomes 0.
+        self.lowest = nn.Buffer(((low - self.centre) / self.radius).flatten().float().nan_to_num())
+        self.highest = nn.Buffer(
+            ((high - self.centre) / self.radius).flatten().float().nan_to_num()
+        )
         # The deviation σ is learnt, and is the same in every state. At its start of 0.6,
         # nine samples in ten fall within the bounds.
         self.log_std = nn.Parameter(torch.full((self.outputs,), -0.5))
 
     def forward(self, outputs: Tensor, state: State) -> Policy:
-        return Policy(outputs, self.log_std, self.limits)  # a subclass could also read `state`
+        # A subclass could also read from `state`.
+        return Policy(outputs, self.log_std, (self.lowest, self.highest))
 
     def for_env(self, action: Tensor) -> Tensor:
         # Only the environment's copy is clipped: the ratio needs the action that was sampled.
@@ -437,9 +444,8 @@ class Actions(nn.Module):
 
     def diagnostics(self, rollout: Rollout) -> dict[str, Tensor]:
         """σ in the environment's units, and how often a sample is clipped: means over the parts."""
-        below, above = self.limits
         action = rollout.action[..., : self.outputs]
-        is_clipped = (action < -below) | (action > above)
+        is_clipped = (action < self.lowest) | (action > self.highest)
         (clipped,), _, _ = moments(is_clipped.float().mean(dim=2), rollout.valid)
         std = self.radius.flatten().float() * self.log_std.exp()
         return {"charts/action_std": std.mean(), "charts/clipped_actions": clipped}
@@ -448,10 +454,10 @@ class Actions(nn.Module):
 class Policy:
     """π(·|s) for a batch of states: an independent Gaussian for each part of an action."""
 
-    def __init__(self, mean: Tensor, log_std: Tensor, limits: Tensor):
+    def __init__(self, mean: Tensor, log_std: Tensor, bounds: tuple[Tensor, Tensor]):
         self.mean = mean  # (batch, parts)
         self.log_std = log_std.expand_as(mean)
-        self.limits = limits
+        self.bounds = bounds
 
     def sample(self) -> Tensor:
         return self.mean + self.log_std.exp() * torch.randn_like(self.mean)
@@ -461,12 +467,8 @@ class Policy:
 
         Near a bound the clip cuts off half of the noise, and a policy may rely on the other half.
         """
-        std = self.log_std.exp()
-        # The mean lies z deviations beyond the lower bound, and beyond the upper. Within, z < 0.
-        z = ((torch.stack([-self.mean, self.mean]) - self.limits) / std).clamp(min=-10)
-        # On average a normal sample goes so many deviations beyond each, which the clip takes back.
-        below, above = z * torch.special.ndtr(z) + torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
-        return self.mean + std * (below - above)
+        samples = self.mean.addcmul(self.log_std.exp(), TYPICAL_NOISE.to(self.mean.device))
+        return self.mean + (samples.clamp(*self.bounds) - samples).mean(dim=0)
 
     def log_prob(self, action: Tensor) -> Tensor:
         z = (action - self.mean) / self.log_std.exp()
@@ -494,7 +496,7 @@ class Activation(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cpu and torch.compiler.is_dynamo_compiling():
             return FastELU.apply(x)
-        return F.elu_(x.clone())  # in place, its gradient reuses eˣ
+        return F.elu_(x.clone()) if self.training else F.elu(x)  # in place, its gradient reuses eˣ
 
 
 class FastELU(torch.autograd.Function):
@@ -796,8 +798,10 @@ class Averages(nn.Module):
         """Take in a gradient. Returns Adam's step, and the momentum that Muon starts from."""
         self.steps.add_(1)
         # They cover about 10 and 1000 steps. Both start at 0, and the divisions make up for that.
-        mean = self.mean.lerp_(gradient, 1 - 0.9) / (1 - 0.9**self.steps)
-        square = self.square.lerp_(gradient**2, 1 - 0.999) / (1 - 0.999**self.steps)
+        # Stacking has the compiler take each power once, and not again for every weight.
+        filled = 1 - torch.stack([0.9**self.steps, 0.999**self.steps])
+        mean = self.mean.lerp_(gradient, 1 - 0.9) / filled[0]
+        square = self.square.lerp_(gradient**2, 1 - 0.999) / filled[1]
         # Muon uses Nesterov's momentum: the running mean, moved once more toward this gradient.
         return mean / (square.sqrt() + 1e-5), gradient.lerp(self.mean, 0.9)
 
@@ -940,7 +944,7 @@ def remove_constants(networks: ActorCritic, rollout: Rollout) -> None:
     had_varied = networks.rewards.have_varied.clone()
     constants = networks.rewards.update(rollout)
     ordinary, final = constants
-    rollout.reward.sub_(torch.where(rollout.is_final == 1, final, ordinary))
+    rollout.reward.sub_(torch.where(rollout.is_final.bool(), final, ordinary))
     # If the constants have only now come to light, all that V has learnt is about them. Start anew.
     is_outdated = ~had_varied & constants.any()
     for x in rollout.value, networks.critic.head.weight, networks.value_norm.batches:
@@ -959,20 +963,18 @@ class RewardStatistics(nn.Module):
 
     def update(self, rollout: Rollout) -> Tensor:
         """Take in a rollout, and return each group's constant, which is usually 0."""
-        table = rollout.flat()
-        is_final = table.is_final == 1
-        groups = torch.stack([~is_final, is_final]) & table.valid
-        reward = torch.where(table.valid, table.raw_reward, 0).double()
-        columns = torch.stack([torch.ones_like(reward), reward, reward**2, table.length])
-        self.sums.add_(sum_over_processes(groups.double() @ columns.T))
+        valid, length = rollout.valid, rollout.length
+        is_final = rollout.is_final.bool()
+        groups = torch.stack([~is_final, is_final]) & valid
+        reward = rollout.raw_reward.masked_fill(~valid, 0).double()
+        columns = torch.stack([torch.ones_like(reward), reward, reward * reward, length.double()])
+        self.sums.add_(sum_over_processes(groups.flatten(1).double() @ columns.flatten(1).T))
         _, mean, square, (_, usual_length) = self.sums.T / self.sums[:, 0].clamp(min=1)
         std = deviation(mean, square)
         self.have_varied.logical_or_(std.any())
         # Once an episode has ended, every other must end after as many steps: no sooner, no later.
-        is_unusual = torch.where(
-            is_final, table.length != usual_length, table.length >= usual_length
-        )
-        unusual = sum_over_processes((is_unusual & table.valid).sum())
+        is_unusual = torch.where(is_final, length != usual_length, length >= usual_length)
+        unusual = sum_over_processes((is_unusual & valid).sum())
         self.lengths_differ.logical_or_((usual_length > 0) & (unusual > 0))
         # A mean of up to 3 deviations does no harm, and stays. One of 6 or more goes completely.
         share = (mean.abs() / (3 * std) - 1).nan_to_num(0).clamp(0, 1)
@@ -2205,7 +2207,8 @@ class Agent(nn.Module):
         columns = task.columns([x if is_batch else x.unsqueeze(0) for x in parts])
         rows = torch.cat(columns, dim=1) if columns[1:] else columns[0]
         if not torch.compiler.is_compiling():  # an export cannot look at values
-            require(not rows.isnan().any(), "an observation holds NaN: check where it comes from")
+            has_nan = not rows.equal(rows)  # only NaN differs from itself
+            require(not has_nan, "an observation holds NaN: check where it comes from")
             task.check_values(parts)
         return rows, is_batch
 
@@ -2275,7 +2278,8 @@ NUMPY_NUMBERS: list = [np.int64(0).__reduce__()[0], np.dtype]
 NUMPY_NUMBERS += [type(np.dtype(code)) for code in "bhilqefd"]
 # Earlier checkpoints lack this state. With these values their agents act and learn as they did.
 ADDED_LATER = {
-    "networks.actor.actions.limits": math.inf,
+    "networks.actor.actions.lowest": -math.inf,
+    "networks.actor.actions.highest": math.inf,
     "networks.rewards.sums": 0,
     "networks.rewards.have_varied": False,
     "networks.rewards.lengths_differ": True,

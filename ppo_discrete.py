@@ -758,8 +758,10 @@ class Averages(nn.Module):
         """Take in a gradient. Returns Adam's step, and the momentum that Muon starts from."""
         self.steps.add_(1)
         # They cover about 10 and 1000 steps. Both start at 0, and the divisions make up for that.
-        mean = self.mean.lerp_(gradient, 1 - 0.9) / (1 - 0.9**self.steps)
-        square = self.square.lerp_(gradient**2, 1 - 0.999) / (1 - 0.999**self.steps)
+        # Stacking has the compiler take each power once, and not again for every weight.
+        filled = 1 - torch.stack([0.9**self.steps, 0.999**self.steps])
+        mean = self.mean.lerp_(gradient, 1 - 0.9) / filled[0]
+        square = self.square.lerp_(gradient**2, 1 - 0.999) / filled[1]
         # Muon uses Nesterov's momentum: the running mean, moved once more toward this gradient.
         return mean / (square.sqrt() + 1e-5), gradient.lerp(self.mean, 0.9)
 
@@ -902,7 +904,7 @@ def remove_constants(networks: ActorCritic, rollout: Rollout) -> None:
     had_varied = networks.rewards.have_varied.clone()
     constants = networks.rewards.update(rollout)
     ordinary, final = constants
-    rollout.reward.sub_(torch.where(rollout.is_final == 1, final, ordinary))
+    rollout.reward.sub_(torch.where(rollout.is_final.bool(), final, ordinary))
     # If the constants have only now come to light, all that V has learnt is about them. Start anew.
     is_outdated = ~had_varied & constants.any()
     for x in rollout.value, networks.critic.head.weight, networks.value_norm.batches:
@@ -921,20 +923,18 @@ class RewardStatistics(nn.Module):
 
     def update(self, rollout: Rollout) -> Tensor:
         """Take in a rollout, and return each group's constant, which is usually 0."""
-        table = rollout.flat()
-        is_final = table.is_final == 1
-        groups = torch.stack([~is_final, is_final]) & table.valid
-        reward = torch.where(table.valid, table.raw_reward, 0).double()
-        columns = torch.stack([torch.ones_like(reward), reward, reward**2, table.length])
-        self.sums.add_(sum_over_processes(groups.double() @ columns.T))
+        valid, length = rollout.valid, rollout.length
+        is_final = rollout.is_final.bool()
+        groups = torch.stack([~is_final, is_final]) & valid
+        reward = rollout.raw_reward.masked_fill(~valid, 0).double()
+        columns = torch.stack([torch.ones_like(reward), reward, reward * reward, length.double()])
+        self.sums.add_(sum_over_processes(groups.flatten(1).double() @ columns.flatten(1).T))
         _, mean, square, (_, usual_length) = self.sums.T / self.sums[:, 0].clamp(min=1)
         std = deviation(mean, square)
         self.have_varied.logical_or_(std.any())
         # Once an episode has ended, every other must end after as many steps: no sooner, no later.
-        is_unusual = torch.where(
-            is_final, table.length != usual_length, table.length >= usual_length
-        )
-        unusual = sum_over_processes((is_unusual & table.valid).sum())
+        is_unusual = torch.where(is_final, length != usual_length, length >= usual_length)
+        unusual = sum_over_processes((is_unusual & valid).sum())
         self.lengths_differ.logical_or_((usual_length > 0) & (unusual > 0))
         # A mean of up to 3 deviations does no harm, and stays. One of 6 or more goes completely.
         share = (mean.abs() / (3 * std) - 1).nan_to_num(0).clamp(0, 1)
@@ -2166,7 +2166,8 @@ class Agent(nn.Module):
         columns = task.columns([x if is_batch else x.unsqueeze(0) for x in parts])
         rows = torch.cat(columns, dim=1) if columns[1:] else columns[0]
         if not torch.compiler.is_compiling():  # an export cannot look at values
-            require(not rows.isnan().any(), "an observation holds NaN: check where it comes from")
+            has_nan = not rows.equal(rows)  # only NaN differs from itself
+            require(not has_nan, "an observation holds NaN: check where it comes from")
             task.check_values(parts)
         return rows, is_batch
 
@@ -2236,7 +2237,8 @@ NUMPY_NUMBERS: list = [np.int64(0).__reduce__()[0], np.dtype]
 NUMPY_NUMBERS += [type(np.dtype(code)) for code in "bhilqefd"]
 # Earlier checkpoints lack this state. With these values their agents act and learn as they did.
 ADDED_LATER = {
-    "networks.actor.actions.limits": math.inf,
+    "networks.actor.actions.lowest": -math.inf,
+    "networks.actor.actions.highest": math.inf,
     "networks.rewards.sums": 0,
     "networks.rewards.have_varied": False,
     "networks.rewards.lengths_differ": True,

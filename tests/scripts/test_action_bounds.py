@@ -13,7 +13,7 @@ import ppo_continuous as ppo
 def penalty(mean, std, progress):
     args = ppo.Args(fence_coef=2)
     args.progress = torch.tensor(float(progress))
-    policy = ppo.Policy(torch.tensor([mean]), torch.tensor(std).log(), limits=None)
+    policy = ppo.Policy(torch.tensor([mean]), torch.tensor(std).log(), bounds=None)
     return policy.penalty(args).item() / 2
 
 

@@ -100,7 +100,7 @@ def test_samples_and_entropy_follow_the_distribution(ppo):
         policy = ppo.Policy(out)
         reference = torch.distributions.Categorical(logits=out[:, None])
     else:
-        policy = ppo.Policy(out, out[0], limits=None)
+        policy = ppo.Policy(out, out[0], bounds=None)
         reference = torch.distributions.Normal(out, out.exp())
     action = policy.sample()
     torch.testing.assert_close(
