@@ -394,6 +394,8 @@ class Critic(nn.Module):
         That would change what its outputs mean. So adjust its last layer to keep its predictions,
         in the reward's own units, as they were (PopArt, arXiv:1602.07714).
         """
+        if self.head.out_features > 1:  # after an edit, V is no longer that layer's output
+            return norm.update(rollout.target, rollout.valid)
         weight = self.head.weight * norm.std
         bias = norm.undo(self.head.bias)
         trained = norm.batches > 0  # an untrained V keeps its bias of 0, so it starts at the mean
@@ -1180,6 +1182,8 @@ def describe_actions(space: Any) -> Info:
 # >>>
 
 RUNNER = SCRIPT.replace("_", "-")  # the runner's command
+RUNNER_SETTINGS = ["init_from", "capture_video", "log_info", "sum_info"]
+RUNNER_SETTINGS += ["eval_sets", "best_set", "best_limits"]
 COUNTS = "num_envs", "num_steps", "num_minibatches", "update_epochs"
 POSITIVE = "total_timesteps", "eval_every", "max_grad_norm", "target_kl"
 WEIGHTS_AND_RATES = "clip_coef", "ent_coef", "vf_coef", "fence_coef", "learning_rate", "adaptive_kl"
@@ -1204,9 +1208,10 @@ def prepare(given: Args, make_envs: MakeEnvs) -> tuple[Args, Info]:
         unstarted = source == args.run_dir and not checkpoint_in(source).exists()
         leave_to_runner(unstarted, "--resume and --run-dir name one new folder")
         saved = read_plain_checkpoint(source)
-        for name in "log_info", "capture_video", "init_from":
+        for name in RUNNER_SETTINGS:
             leave_to_runner(saved["args"].pop(name, None), f"the run used {name}")
-        leave_to_runner(saved.get("own_eval_envs"), "the run used eval_envs")
+        for name in "eval_envs", "eval_sets", "best_by":
+            leave_to_runner(saved.get(f"own_{name}"), f"the run used {name}")
         args = merge_with_saved(saved["args"], args)
         has_work = args.evaluate or args.total_timesteps > saved["global_step"]
         require(has_work, f"{source} is finished: raise --total-timesteps, or use --evaluate")
@@ -2514,7 +2519,7 @@ class Report:
 def main() -> None:
     with command_line():
         flags = flags_in(sys.argv[1:])
-        for flag in "--script", "--init-from", "--log-info", "--capture-video":
+        for flag in map(flag_of, ["script", *RUNNER_SETTINGS]):
             leave_to_runner(flag in flags, f"you gave {flag}")
         require(flags.count("--env-kwargs") < 2, "--env-kwargs came twice: give all pairs at once")
         train(parse(sys.argv[1:]))

@@ -314,6 +314,10 @@ def read_run(folder: Path, task: str) -> dict[str, Any]:
     curve = [[x.step, round(seconds[x.step], 2), float(f"{x.value:.5g}")] for x in log[tag]]
     closing = log.get(f"final/{name}", log[tag])  # another program may log only the curve
     result = {"score": float(f"{closing[-1].value:.5g}"), "curve": curve}
+    # Sums of `info`, the scores on further sets of environments, and each agent's return.
+    others = {tag.removeprefix("final/"): x for tag, x in log.items() if re.match("final/.+/", tag)}
+    if others:
+        result["others"] = {tag: float(f"{x[-1].value:.5g}") for tag, x in others.items()}
     if sampled := log.get("final/sampled_return"):
         result["sampled_return"] = float(f"{sampled[-1].value:.5g}")
     return result

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import statistics
 import warnings
 from pathlib import Path
@@ -47,11 +48,15 @@ def grouped(results: dict[str, Any]) -> dict[str, dict[str, Runs]]:
 
 def table(results: dict[str, Any]) -> str:
     rows = [["task", "variant", "score (95%)", "minus the first (95%)", "verdict", "to target"]]
+    tags = dict.fromkeys(tag for run in results["runs"] for tag in run.get("others", ()))
+    others = [tag for tag in tags if re.search("^sum/|/sum/|/episodic_return$", tag)]
+    rows[0] += [tag.replace("|", r"\|") + " (95%)" for tag in others]
     for task, variants in grouped(results).items():
         baseline, *_ = variants.values()
         for variant, runs in variants.items():
             name = "`" + " ".join(variant.split()).replace("|", r"\|") + "`"
             cells = cells_of(runs, baseline, results["targets"][task])
+            cells += [mean_of_other(runs, tag) for tag in others]
             rows.append([task if runs is baseline else "", name, *cells])
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
@@ -70,6 +75,11 @@ def cells_of(runs: Runs, baseline: Runs, target: float | None) -> list[str]:
         gap = difference(scores, [run["score"] for run in baseline])
         against = [shown(gap, "+"), verdict(gap)]
     return [shown(mean_of(scores)), *against, "" if target is None else to_target(runs, target)]
+
+
+def mean_of_other(runs: Runs, tag: str) -> str:
+    values = [run.get("others", {}).get(tag) for run in runs]
+    return "" if None in values else shown(mean_of(values))
 
 
 def shown(interval: Interval, sign: str = "") -> str:

@@ -17,7 +17,7 @@ from common import WorkerError, call, machine, save
 
 # Parts of the runner's refusals, which tell their causes apart.
 NEEDS_CONTINUOUS = "use ppo_continuous.py"
-SEVERAL_PLAYERS = "multi-player"
+TAKES_TURNS = "take turns"
 
 
 def families() -> dict[str, list[str]]:
@@ -31,9 +31,12 @@ def families() -> dict[str, list[str]]:
 
 
 def attempt(task: str) -> str:
+    import envpool
+
     from ppo_runner import continuous, discrete
 
-    sizes = {"num_envs": 2, "num_steps": 4, "total_timesteps": 24, "update_epochs": 1}
+    rows = max(2, envpool.make_spec(task).config.max_num_players)
+    sizes = {"num_envs": rows, "num_steps": 4, "total_timesteps": 12 * rows, "update_epochs": 1}
     for ppo in [discrete, continuous]:
         try:
             ppo.train(ppo.Args(env_id=task, compile=False, eval_episodes=0, **sizes))
@@ -61,16 +64,14 @@ def main(
     all: bool = False, only: tuple[str, ...] = (), out: Path = Path("runs/coverage.json")
 ) -> None:
     results = {}
-    print(
-        "| family | tasks | tried | train | several players | refused | fail |\n" + "|---" * 7 + "|"
-    )
+    print("| family | tasks | tried | train | take turns | refused | fail |\n" + "|---" * 7 + "|")
     for family, tasks in families().items():
         if only and family not in only:
             continue
         picks = np.linspace(0, len(tasks) - 1, len(tasks) if all else 6).round().astype(int)
         results[family] = attempt_all([tasks[i] for i in np.unique(picks)])
         kinds = collections.Counter(
-            "players" if SEVERAL_PLAYERS in outcome else outcome.partition(":")[0]
+            "players" if TAKES_TURNS in outcome else outcome.partition(":")[0]
             for outcome in results[family].values()
         )
         counts = [

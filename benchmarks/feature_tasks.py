@@ -1,5 +1,6 @@
 """Environments that cost almost nothing to step, so that features.py times only the trainer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -32,6 +33,7 @@ class Still(gym.vector.VectorEnv):
         actions: int = 4,
         mask_in: str = "",  # "obs" or "info"
         tensors: bool = False,
+        numbers: Sequence[str] = (),  # keys of `info`
     ) -> None:
         self.num_envs = num_envs
         self.single_observation_space = space
@@ -40,6 +42,7 @@ class Still(gym.vector.VectorEnv):
         self.reward = np.random.default_rng(seed).normal(size=num_envs)
         mask = np.tile(np.arange(actions) % 2 == 0, (num_envs, 1))
         self.info = {"action_mask": mask} if mask_in == "info" else {}
+        self.info |= dict.fromkeys(numbers, np.ones(num_envs))
         if mask_in == "obs":
             self.single_observation_space = Dict(state=space, action_mask=MultiBinary(actions))
             self.obs = {"state": self.obs, "action_mask": mask}
@@ -83,3 +86,30 @@ class SingleWithMask(Single):
 
 def singles(num_envs: int, seed: int, *, kind: type = Single, size: int, actions: int) -> Any:
     return gym.vector.SyncVectorEnv([lambda: kind(size, actions)] * num_envs)
+
+
+class Crowd:
+    """Several of `Single` as one game, with the interface of PettingZoo's `ParallelEnv`."""
+
+    def __init__(self, agents: int, size: int, actions: int) -> None:
+        self.possible_agents = [f"agent{number}" for number in range(agents)]
+        self.single = Single(size, actions)
+        self.unwrapped = self
+
+    def observation_space(self, agent: str) -> gym.Space:
+        return self.single.observation_space
+
+    def action_space(self, agent: str) -> gym.Space:
+        return self.single.action_space
+
+    def reset(self, seed: int | None = None) -> tuple:
+        self.agents = self.possible_agents
+        return tuple(dict.fromkeys(self.agents, x) for x in self.single.reset(seed=seed))
+
+    def step(self, actions: dict) -> tuple:
+        outcome = self.single.step(None)
+        self.agents = self.possible_agents if self.single.left else []
+        return tuple(dict.fromkeys(actions, x) for x in outcome)
+
+    def close(self) -> None:
+        self.single.close()

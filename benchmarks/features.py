@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 import torch
 import tyro
 from common import ROOT, call, import_runner, import_script, load, machine, require, save
-from feature_tasks import Single, SingleWithMask, Still, image, singles, vector
+from feature_tasks import Crowd, Single, SingleWithMask, Still, image, singles, vector
 from gymnasium.spaces import Dict
 
 import ppo_discrete
+import ppo_runner.continuous
 import ppo_runner.discrete
 
 sys.path.append(str(ROOT / "docs" / "examples"))
@@ -163,6 +164,47 @@ def memory(timer: Timer) -> Iterator[Row]:
         yield Row(f"{count} sequences of {steps}", "example", rate, "no memory", plain)
 
 
+def teams(timer: Timer) -> Iterator[Row]:
+    for agents in 2, 32:
+        plain = timer.training(partial(singles, size=12 + agents, actions=5))
+        rate = timer.training(Crowd(agents, size=12, actions=5))
+        yield Row(f"{agents} agents", "PettingZoo", rate, "as many single agents", plain)
+
+
+def sums_of_info(timer: Timer) -> Iterator[Row]:
+    for count in 1, 16:
+        keys = tuple(f"cost{number}" for number in range(count))
+        still = partial(Still, space=vector(12), actions=5, numbers=keys)
+        rate = timer.training(still, sum_info=keys)
+        yield Row(f"{count} of them", "runner", rate, "no sums", timer.training(still))
+
+
+def recipes(timer: Timer) -> Iterator[Row]:
+    import apply_recipe
+
+    for name in "PPO-Lagrangian", "HL-Gauss":
+        apply_recipe.main([name, ppo_discrete.__file__, f"{name}.py"])
+        for count in 128, 2048:
+            still = partial(Still, space=vector(12), actions=5, numbers=["cost"])
+            plain = timer.training(still, num_envs=count)
+            rate = timer.training(still, ppo_runner.load(f"{name}.py"), num_envs=count)
+            yield Row(f"{count} environments", name, rate, "no edit", plain)
+
+
+def evaluation_sets(timer: Timer) -> Iterator[Row]:
+    args = partial(
+        ppo_runner.continuous.Args,
+        evaluate=timer.saved_run("Pendulum-v1"),
+        num_envs=128,
+        eval_episodes=40,
+    )
+    plain = timer.calls_per_second(partial(ppo_runner.continuous.train, args()))
+    for count in 1, 8:
+        sets: dict[str, Any] = {f"set{number}": {} for number in range(count)}
+        rate = timer.calls_per_second(partial(ppo_runner.continuous.train, args(eval_sets=sets)))
+        yield Row(f"{count} more", "runner", 50 * (1 + count) * rate, "one set", 50 * plain)
+
+
 def evaluation(timer: Timer) -> Iterator[Row]:
     from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -218,9 +260,10 @@ def acting(timer: Timer) -> Iterator[Row]:
 
 
 FEATURES = [own_environment, masks, dict_with_image, tensors, self_play, memory]
-FEATURES += [evaluation, saving, loading, acting]
+FEATURES += [teams, sums_of_info, recipes, evaluation_sets, evaluation, saving, loading, acting]
 BY_NAME = {feature.__name__: feature for feature in FEATURES}
-UNITS = dict(evaluation="episodes", saving="checkpoints", loading="agents", acting="calls")
+UNITS = dict(evaluation="episodes", evaluation_sets="episodes")
+UNITS |= dict(saving="checkpoints", loading="agents", acting="calls")
 
 
 def measure(name: str, seconds: float, compile: bool) -> list[Row]:

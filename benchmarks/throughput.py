@@ -88,7 +88,7 @@ def main(options: Options) -> None:
 
 def work_for(env_id: str, options: Options) -> Work:
     """The sizes that the task's script would choose, around those that were given."""
-    script = ppo_discrete
+    script: Any = ppo_discrete
     try:
         family = script.family_of(script.Args(env_id=env_id), None)
         script.require(family, "only envpool's tasks can be timed here: see features.py")
@@ -154,7 +154,8 @@ def our_runs(work: Work, options: Options, is_large: bool) -> dict[str, Callable
     if options.processes > 1:
         runs["torchrun"] = partial(call, ours, work, as_peers, options.processes)
         if options.against:
-            runs["other_torchrun"] = partial(runs["torchrun"], options.against.resolve())
+            other = options.against.resolve()
+            runs["other_torchrun"] = partial(call, ours, work, as_peers, options.processes, other)
     return runs
 
 
@@ -188,8 +189,9 @@ def pool_settings() -> list[Setting]:
 def bare_pool(work: Work) -> dict[str, Any]:
     """It runs in this process, since starting another would take longer than the work."""
     with tempfile.TemporaryDirectory() as folder, chdir(folder):  # some simulators leave files
-        runs = [peer(work, "contenders.bare_pool", x) | {"setting": x} for x in pool_settings()]
-    return max(runs, key=lambda run: run["steps_per_second"])
+        runs = [(peer(work, "contenders.bare_pool", x), x) for x in pool_settings()]
+    best, setting = max(runs, key=lambda run: run[0]["steps_per_second"])
+    return best | {"setting": setting}
 
 
 if __name__ == "__main__":

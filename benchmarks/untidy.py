@@ -142,6 +142,28 @@ class OutAndBack(Task):
         return (1 if self.t <= 100 else -1) - (action[:, 0] - self.cue) ** 2
 
 
+class Throttle(Task):
+    """Pays speed × grip, where the grip is the cue. info["cost"] is the square of the speed.
+
+    With a mean cost of at most d an episode, the best speed is in proportion to the grip. The
+    grip's mean square is 13/12, so the best score is √(20 × 13/12 × d), or 14.7 for d = 10.
+    """
+
+    single_observation_space = Box(0.5, 1.5, (1,))
+    single_action_space = Box(0, 2, (1,))
+
+    def show(self) -> Any:
+        self.grip = self.random.uniform(0.5, 1.5, self.num_envs)
+        return self.grip[:, None]
+
+    def pay(self, action: np.ndarray) -> np.ndarray:
+        return action[:, 0] * self.grip
+
+    def step(self, action: np.ndarray) -> Any:
+        *outcome, _ = super().step(action)
+        return *outcome, {"cost": action[:, 0] ** 2}
+
+
 def picture(places: np.ndarray) -> np.ndarray:
     """For each (x, y) between −1 and 1, a dark frame of 36 × 36 with a bright square there."""
     near = abs(np.linspace(-1.1, 1.1, 36) - places[:, :, None]) < 0.15
@@ -179,5 +201,5 @@ class Joystick(TwoCameras):
 
 
 QUIZZES = [Glitch, BadStart, Spare, Salary, Lottery, Fuel]
-for task in [*QUIZZES, OutAndBack, TwoCameras, Joystick]:
+for task in [*QUIZZES, OutAndBack, Throttle, TwoCameras, Joystick]:
     gym.register(f"{task.__name__}-v0", vector_entry_point=task)

@@ -41,9 +41,11 @@ class Envs(ScriptClass):
         *,
         runner: Any,
         logged: Sequence[str] = (),
+        summed: Sequence[str] = (),
     ):
         self.runner = runner
         self.logged = logged
+        self.summed = summed
         self.is_prebuilt = not callable(make_envs)
         if self.is_prebuilt:
             count = getattr(make_envs, "num_envs", count)
@@ -66,8 +68,9 @@ class Envs(ScriptClass):
         tensors = [x for x in optree.tree_leaves(obs) if isinstance(x, Tensor)]
         self.device = tensors[0].device if tensors else None  # if it works with tensors
         self.resets_in_same_step = self.script.reset_mode(self.env) == "SameStep"
-        if self.is_envpool and (unknown := set(self.logged) - info.keys()):
-            raise self.script.RunError(f"info has no {unknown}: choose --log-info from {[*info]}")
+        for flag, keys in ("--log-info", self.logged), ("--sum-info", self.summed):
+            if self.is_envpool and (unknown := set(keys) - info.keys()):
+                raise self.script.RunError(f"info has no {unknown}: choose {flag} from {[*info]}")
         return result
 
     def describe(self, obs: Any, info: Info, saved: Any) -> Any:
@@ -152,7 +155,7 @@ class Envs(ScriptClass):
         outcome["continues"] = outcome["continues"] * ~timed_out
 
     def track_episodes(self, amounts: Info, ended: np.ndarray, info: Info) -> None:
-        """Count whether an episode has had a success, and the logged entries of its last step."""
+        """Count whether an episode has had a success, and its logged and summed entries."""
         succeeded = np.zeros(len(ended), bool)
         for key in {"success", "is_success"} & {*info, *info.get("final_info", ())}:
             with suppress(self.script.RunError):  # the entry means something else
@@ -164,6 +167,12 @@ class Envs(ScriptClass):
             amounts["success"] = amounts["length"] & succeeded & ~had_one
         for key in self.logged:
             amounts[f"info/{key}"] = np.where(ended, self.entry(info, key, ended), 0)
+        for key in self.summed:
+            if key in info or key in info.get("final_info", ()):
+                self.last_episode.setdefault(f"sum/{key}", 0 * self.last_episode["length"])
+            if f"sum/{key}" in self.last_episode:  # a step without the entry adds nothing
+                values = self.entry(info, key, ended)
+                amounts[f"sum/{key}"] = np.where(amounts["length"] & ~np.isnan(values), values, 0)
         past_stagger = on_host(info.get("past_stagger", True))
         super().track_episodes(amounts, ended, {"past_stagger": past_stagger})
 
@@ -200,8 +209,7 @@ class Envs(ScriptClass):
 def check_env(script: Any, env: VectorEnv, envpool_config: Info) -> None:
     script.require(
         envpool_config.get("max_num_players", 1) == 1,
-        "the only multi-player tasks supported are two-player board and card games, "
-        "which docs/examples/self_play.py trains",
+        "this envpool has several players: name its task by env_id, in place of make_envs",
     )
     for name in "single_observation_space", "single_action_space":
         script.require(

@@ -1,12 +1,12 @@
-"""Scoring a saved policy, by the script's own evaluation."""
+"""Scoring a saved policy, by the script's own evaluation, on each set of environments."""
 
-import itertools
-import json
-from functools import partial
-from pathlib import Path
+import dataclasses
+import math
+from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
-from ppo_runner import planning, video
+from ppo_runner import teams
 from ppo_runner.extension import Info
 
 # A summary always has these keys.
@@ -21,31 +21,94 @@ NO_SCORES: Info = dict(
 )
 
 
-def score(runner: Any, checkpoint: Info, args: Any, make_envs: Any, short: bool = False) -> Info:
-    script = runner.script
-    agent = runner.restore_agent(checkpoint)
-    build = make_envs or partial(runner.build_envs, args)
+@dataclasses.dataclass
+class Scoring:
+    """What the caller has given to score a run by. A checkpoint can hold none of it."""
 
-    def open_envs(count: int, seed: int) -> Any:
-        fix = "train with --eval-episodes 0, and --evaluate afterwards"
-        with script.explained("no environment for evaluation", fix):
-            return runner.Envs(build, count, seed, agent.task, runner=runner)
+    runner: Any
+    make_envs: Any
+    eval_envs: Any
+    eval_sets: Info
+    best_by: Callable[[Info], float | None] | None
 
-    scores = script.evaluate(agent, open_envs, args, short)
-    if scores:
-        scores["eval_success_rate"] = scores.pop("eval_success_mean", None)
-    return scores
+    @property
+    def envs(self) -> Any:
+        """Those of the main evaluation, or None if `env_id` names them."""
+        return self.eval_envs or self.make_envs
+
+    def sets(self, args: Any) -> Info:
+        """What builds each further set of environments, by its name."""
+        require = self.runner.script.require
+        sets = dict(self.eval_sets)
+        for name, changes in args.eval_sets.items():
+            require(not self.make_envs, "--eval-sets cannot reach make_envs: give train eval_sets")
+            require(name not in sets, f"two evaluation sets are called {name}: rename one")
+            example = "\"{'start_level': 200}\""
+            require(
+                isinstance(changes, dict),
+                f"--eval-sets {name} is {changes!r}: give a dict of env kwargs, such as {example}",
+            )
+            kwargs = args.env_kwargs | changes
+            env_id = kwargs.pop("env_id", args.env_id)
+            sets[name] = self.runner.builder(
+                dataclasses.replace(args, env_id=env_id, env_kwargs=kwargs)
+            )
+        return sets
+
+    def score(self, checkpoint: Info, args: Any, short: bool = False) -> Info:
+        agent = self.runner.restore_agent(checkpoint)
+        scores = self.score_on(self.envs or self.runner.builder(args), agent, args, short)
+        if scores and (sets := self.sets(args)):
+            scores["eval_sets"] = {
+                name: self.score_on(x, agent, args, short) for name, x in sets.items()
+            }
+        return scores
+
+    def score_on(self, build: Any, agent: Any, args: Any, short: bool) -> Info:
+        script = self.runner.script
+        summed = summed_keys(args)
+        is_team = isinstance(build, teams.MakeGames)
+        if is_team:  # each episode takes a game of its own
+            args = dataclasses.replace(args, num_envs=max(1, args.eval_episodes))
+
+        def open_envs(count: int, seed: int) -> Any:
+            fix = "train with --eval-episodes 0, and --evaluate afterwards"
+            with script.explained("no environment for evaluation", fix):
+                envs = self.runner.open_envs(build, count, seed, agent.task, summed=summed)
+            return teams.OneEpisodeEachGame(envs) if is_team else envs
+
+        scores = script.evaluate(agent, open_envs, args, short)
+        if scores:
+            scores["eval_success_rate"] = scores.pop("eval_success_mean", None)
+            if summed:  # a key that `info` never had gets None
+                scores["eval_sums"] = {
+                    key: scores.pop(f"eval_sum/{key}_mean", None) for key in summed
+                }
+            if is_team:
+                scores["eval_agents"] = {
+                    x: scores.pop(f"eval_agent/{x}_mean") for x in build.agents
+                }
+        return scores
+
+    def is_strict(self, args: Any) -> bool:
+        """Whether a policy may be ruled out as the best, whatever its return."""
+        return bool(args.best_limits or self.best_by)
+
+    def merit(self, scores: Info, args: Any, has_images: bool) -> float | None:
+        """What chooses the best policy. One that gets None cannot be chosen."""
+        chosen = scores["eval_sets"][args.best_set] if args.best_set else scores
+        if any((chosen["eval_sums"][key] or 0) > x for key, x in args.best_limits.items()):
+            return None
+        if self.best_by:
+            merit = self.runner.script.plain(self.best_by(scores))
+            is_sound = merit is None or (isinstance(merit, Real) and not math.isnan(merit))
+            self.runner.script.require(is_sound, f"best_by gave {merit!r}: give a number, or None")
+            return merit
+        if has_images:  # there sampled actions often do better
+            return max(chosen["eval_return_mean"], chosen["eval_sampled_return_mean"])
+        return chosen["eval_return_mean"]
 
 
-def evaluate_saved(runner: Any, given: Any, make_envs: Any) -> Info:
-    """What --evaluate does."""
-    script = runner.script
-    with script.ONE_RUN:
-        args, saved = planning.prepare(runner, given, make_envs, make_envs)
-        scores = score(runner, saved, args, make_envs)
-        if args.capture_video:  # beside any earlier video, which may show another environment
-            paths = (Path(args.run_dir, f"video{n or ''}.gif") for n in itertools.count())
-            unused = next(path for path in paths if not path.exists())
-            script.write_atomically(unused, video.record(runner, saved, args, make_envs))
-    print(json.dumps(scores), flush=True)
-    return scores
+def summed_keys(args: Any) -> list[str]:
+    """The entries of `info` that are summed over each episode."""
+    return list(dict.fromkeys([*args.sum_info, *args.best_limits]))

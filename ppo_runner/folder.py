@@ -9,20 +9,21 @@ from typing import Any
 
 import filelock
 
-from ppo_runner import checkpoints, evaluation
+from ppo_runner import checkpoints
 from ppo_runner.distributed import is_leader
+from ppo_runner.evaluation import Scoring
 from ppo_runner.extension import Info
 
 
 class Folder:
     """Holds the checkpoint of the last whole iteration, which is on disk unless it is `unsaved`."""
 
-    def __init__(self, runner: Any, args: Any, start: Info, eval_envs: Any):
+    def __init__(self, runner: Any, args: Any, start: Info, scoring: Scoring):
         self.runner = runner
         self.args = args
         self.path = Path(args.run_dir)
         self.latest = start
-        self.eval_envs = eval_envs
+        self.scoring = scoring
         self.unsaved = False
         self.saved_at = -math.inf
         self.best_episodes = 0  # on how many the best policy was scored; 0 if not by this process
@@ -73,27 +74,36 @@ class Folder:
 
     def evaluate(self, short: bool, keep_best: bool) -> Info:
         """Score the latest policy, and keep it in best/ unless the one there scores more."""
-        scores = evaluation.score(self.runner, self.latest, self.args, self.eval_envs, short)
-        if not (scores and keep_best):
-            return scores
+        scores = self.scoring.score(self.latest, self.args, short)
+        if scores and self.merit(scores) is not None and keep_best:
+            if short and self.scoring.is_strict(self.args):  # a few episodes may pass by luck
+                self.evaluate(short=False, keep_best=True)
+            else:
+                self.keep_if_best(scores, short)
+        return scores
+
+    def keep_if_best(self, scores: Info, short: bool) -> None:
         best = self.latest | {"best_return": self.merit(scores)}
         path = self.path / "best" / "checkpoint.pt"
         if path.exists():
             rival = checkpoints.read(self.runner, path)
             if self.best_episodes != scores["eval_episodes"]:  # compare on the same episodes
-                again = evaluation.score(self.runner, rival, self.args, self.eval_envs, short)
-                rival["best_return"] = self.merit(again)
-            if rival["best_return"] > best["best_return"]:
+                rival["best_return"] = self.merit(self.scoring.score(rival, self.args, short))
+            if rival["best_return"] is not None and rival["best_return"] > best["best_return"]:
                 best = rival
         self.best_episodes = best["best_episodes"] = scores["eval_episodes"]
         self.write(best, path)
-        return scores
 
-    def merit(self, scores: Info) -> float:
-        """What chooses the best policy. From images, sampled actions count too."""
-        if self.latest["task"]["images"]:
-            return max(scores["eval_return_mean"], scores["eval_sampled_return_mean"])
-        return scores["eval_return_mean"]
+    def merit(self, scores: Info) -> float | None:
+        return self.scoring.merit(scores, self.args, bool(self.latest["task"]["images"]))
+
+    def has_best(self) -> bool:
+        """Whether best/ holds a policy that qualifies. After a resume, it may no longer."""
+        path = self.path / "best" / "checkpoint.pt"
+        if self.best_episodes or not path.exists():
+            return path.exists()
+        earlier = checkpoints.read(self.runner, path)
+        return self.merit(self.scoring.score(earlier, self.args)) is not None
 
     def read_summary(self) -> Info:
         """The saved summary, if it is that of the latest step."""

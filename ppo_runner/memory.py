@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,10 +64,10 @@ def bytes_per_env(runner: Any, args: Any) -> float:
         return 0
     return_free_memory()  # so that theirs shows as growth
     before = psutil.Process().memory_info().rss
-    build = partial(runner.build_envs, args)
+    build = runner.builder(args)
     with runner.script.seeded(0), closing(build(8, 0)) as envs:
         envs.reset()
-        return max(0, psutil.Process().memory_info().rss - before) / 8
+        return max(0, psutil.Process().memory_info().rss - before) / envs.num_envs
 
 
 def free_memory() -> float:

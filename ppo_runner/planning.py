@@ -8,18 +8,20 @@ from typing import Any
 
 from gymnasium.vector import VectorEnv
 
-from ppo_runner import machine, memory, settings, video
+from ppo_runner import machine, memory, settings, teams, video
 from ppo_runner.distributed import world_size
+from ppo_runner.evaluation import Scoring, summed_keys
 from ppo_runner.extension import Info
 
 
-def prepare(runner: Any, given: Any, make_envs: Any, eval_envs: Any) -> tuple[Any, Info]:
+def prepare(runner: Any, given: Any, scoring: Scoring) -> tuple[Any, Info]:
     """Check everything, and return the settings to use and the checkpoint to start from."""
     script = runner.script
+    make_envs, eval_envs = scoring.make_envs, scoring.eval_envs
     machine.load_egl()
     asked, saved = settings.recall(runner, given)
     continued = saved if asked.resume or asked.evaluate else {}
-    check_nothing_is_forgotten(runner, asked, saved, make_envs, eval_envs)
+    check_nothing_is_forgotten(runner, asked, saved, scoring)
     if make_envs and type(asked) is runner.Args:  # a subclass may hand them to make_envs itself
         script.require(
             not given.env_kwargs, "env_kwargs cannot reach make_envs: pass them in there"
@@ -35,10 +37,15 @@ def prepare(runner: Any, given: Any, make_envs: Any, eval_envs: Any) -> tuple[An
         if not asked.evaluate:
             machine.check_device(script, asked)
         filled = settings.derive_again(script, asked, task, family, saved) if continued else asked
+        build = make_envs or runner.builder(asked)
+        if isinstance(build, teams.MakeGames) and not asked.evaluate:
+            filled = fit_to_team(script, filled, task, family, len(build.agents))
         args, start = script.plan(filled, make_envs, task, continued)
     start["args"]["init_from"] = None
     start["derived"] = [name for name, value in vars(asked).items() if value is None]
     start["own_eval_envs"] = bool(eval_envs)
+    start["own_eval_sets"] = list(scoring.eval_sets)
+    start["own_best_by"] = bool(scoring.best_by)
     start["edited_script"] = name_if_edited(script)
     if not args.evaluate:
         memory.check_fits(runner, args, start["task"], make_envs)
@@ -50,20 +57,36 @@ def prepare(runner: Any, given: Any, make_envs: Any, eval_envs: Any) -> tuple[An
     if eval_envs and eval_envs is not make_envs and args.eval_episodes:
         with script.explained("eval_envs does not work", "check it"):
             find_task(runner, args, eval_envs, start)
+    sets = scoring.sets(args)
+    for name, build in sets.items():
+        with script.explained(f"the evaluation set {name} does not work", "check it"):
+            find_task(runner, args, build, start)
+    script.require(
+        args.evaluate or args.best_set in (None, *sets),
+        f"--best-set is {args.best_set!r}: choose from the evaluation sets, {list(sets)}",
+    )
     if args.capture_video:
         video.record(runner, start, args, eval_envs or make_envs, steps=1)
     return args, start
 
 
-def check_nothing_is_forgotten(
-    runner: Any, args: Any, saved: Info, make_envs: Any, eval_envs: Any
-) -> None:
+def check_nothing_is_forgotten(runner: Any, args: Any, saved: Info, scoring: Scoring) -> None:
     """A checkpoint cannot hold code. Without it, a run would go on as another run."""
     script = runner.script
     if args.resume or args.evaluate:
         script.require(
-            eval_envs or not saved.get("own_eval_envs"),
+            (scoring.envs if args.evaluate else scoring.eval_envs)
+            or not saved.get("own_eval_envs"),
             "the saved run was scored on environments of its own: call train with eval_envs",
+        )
+    if args.resume:
+        missing = [name for name in saved.get("own_eval_sets", ()) if name not in scoring.eval_sets]
+        script.require(
+            not missing, f"the saved run was scored on {missing}: call train with eval_sets"
+        )
+        script.require(
+            scoring.best_by or not saved.get("own_best_by"),
+            "the saved run chose its best policy in its own way: call train with best_by",
         )
     if args.resume and saved.get("edited_script"):
         script.require(
@@ -89,11 +112,22 @@ def fit_to_prebuilt(script: Any, asked: Any, given: Any, env: Any, eval_envs: An
     )
 
 
+def fit_to_team(script: Any, asked: Any, task: Any, family: str, agents: int) -> Any:
+    """Each agent is a row, and each rank must get whole games."""
+    multiple = agents * world_size()
+    args = teams.with_defaults(script, asked, task, family, multiple)
+    script.require(
+        args.num_envs % multiple == 0,
+        f"--num-envs counts agents, and a game has {agents}: give a multiple of {multiple}",
+    )
+    return args
+
+
 def find_task(runner: Any, args: Any, make_envs: Any, saved: Info) -> Any:
     """Build one environment to read its spaces. A saved network keeps the layout that it has."""
     known = runner.Task.from_saved(saved["task"]) if saved else None
-    build = make_envs or partial(runner.build_envs, args)
-    open_envs = partial(runner.Envs, runner=runner, logged=args.log_info)
+    build = make_envs or runner.builder(args)
+    open_envs = partial(runner.open_envs, logged=args.log_info, summed=summed_keys(args))
     with runner.script.seeded(0), closing(open_envs(build, 1, 0, known)) as envs:
         return envs.task
 

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,17 +26,13 @@ class Report(ScriptClass):
         self.shown_at = -math.inf
 
     def episode_means(self, _: list[Info]) -> Info:
-        episodes: Info = defaultdict(list)
-        for pool in self.episodes:
-            # A pool that has not yet seen an entry for success has had none.
-            for name, values in ({"success": 0 * pool["length"]} | pool).items():
-                episodes[name].append(values)
-        if not any("success" in pool for pool in self.episodes):
-            del episodes["success"]
-        means = super().episode_means([{name: np.concatenate(x) for name, x in episodes.items()}])
-        renamed = {"charts/episodic_success": "charts/success_rate"}
-        renamed |= {f"charts/episodic_info/{key}": f"info/{key}" for key in self.args.log_info}
-        return {renamed.get(tag, tag): x for tag, x in means.items()}
+        columns = {}
+        for name in dict.fromkeys(name for pool in self.episodes for name in pool):
+            # A pool that has not yet seen an entry for a success, or for a sum, has had none.
+            columns[name] = np.concatenate([x.get(name, 0 * x["length"]) for x in self.episodes])
+        renamed = {f"charts/episodic_{name}": name for name in columns if "/" in name}
+        renamed["charts/episodic_success"] = "charts/success_rate"
+        return {renamed.get(tag, tag): x for tag, x in super().episode_means([columns]).items()}
 
     def add_ratios(self, ratios: np.ndarray) -> None:
         """Have the next `write` include a histogram of the result of `some_ratios`."""
@@ -68,6 +63,14 @@ class Report(ScriptClass):
         if (success := scores["eval_success_rate"]) is not None:
             tqdm.write(f"success {success:.0%} of those episodes")
             numbers |= self.write({f"{section}/success_rate": success})
+        for key, x in scores.get("eval_sums", {}).items():
+            tqdm.write(f"no step had info[{key!r}]" if x is None else f"{key} {x:.5g} an episode")
+            numbers |= self.write({} if x is None else {f"{section}/sum/{key}": x})
+        if agents := scores.get("eval_agents"):
+            numbers |= self.write({f"{section}/agent/{name}": x for name, x in agents.items()})
+        for name, others in scores.get("eval_sets", {}).items():
+            tqdm.write(f"on the set {name}:", end=" ")
+            numbers |= self.evaluation(others, f"{section}/{name}")
         return numbers
 
     def write(self, numbers: Info) -> Info:
@@ -79,6 +82,9 @@ class Report(ScriptClass):
         for key in self.args.log_info:
             if "charts/episodic_length" in self.latest and f"info/{key}" not in self.latest:
                 tqdm.write(f"no episode ended with info[{key!r}]: check --log-info")
+        for key in self.args.sum_info:
+            if "charts/episodic_length" in self.latest and f"sum/{key}" not in self.latest:
+                tqdm.write(f"no step of training had info[{key!r}]: check --sum-info")
         return super().summary(scores, settings)
 
 

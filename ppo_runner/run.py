@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ppo_runner import distributed, machine, planning, settings, video
+from ppo_runner import distributed, machine, planning, settings, teams, video
 from ppo_runner.distributed import by_leader, gather, is_leader, together
-from ppo_runner.evaluation import NO_SCORES
+from ppo_runner.evaluation import NO_SCORES, Scoring, summed_keys
 from ppo_runner.extension import Info
 from ppo_runner.folder import Folder
 from ppo_runner.memory import explaining_failed_allocations
@@ -25,7 +25,7 @@ STOP_SIGNALS = "SIGINT SIGTERM SIGHUP SIGUSR1 SIGUSR2"  # Ctrl-C, and how schedu
 
 
 @contextmanager
-def training(runner: Any, args: Any, make_envs: Any, eval_envs: Any) -> Iterator["Run"]:
+def training(runner: Any, args: Any, scoring: Scoring) -> Iterator["Run"]:
     """Open a run. However the block ends it is saved, before any signal takes its course."""
     script = runner.script
     script.require(not args.evaluate, "--evaluate trains nothing: call train with it, or drop it")
@@ -33,7 +33,7 @@ def training(runner: Any, args: Any, make_envs: Any, eval_envs: Any) -> Iterator
     try:
         with script.ONE_RUN, script.on_signals(STOP_SIGNALS, run.on_signal), run.cleanup:
             with explaining_failed_allocations(script):
-                run.open(args, make_envs, eval_envs)
+                run.open(args, scoring)
             try:
                 try:
                     yield run
@@ -75,7 +75,7 @@ class Run:
         self.has_changed = False
         self.opened_report: Any = None
 
-    def open(self, given: Any, make_envs: Any, eval_envs: Any) -> None:
+    def open(self, given: Any, scoring: Scoring) -> None:
         runner, script, cleanup = self.runner, self.script, self.cleanup
         cleanup.callback(machine.return_free_memory)
         given = settings.checked(runner, given)
@@ -83,13 +83,13 @@ class Run:
         given, launches = distributed.resumed_if_restarted(runner, given)
 
         def plan() -> tuple[Info, Info]:
-            used, start = planning.prepare(runner, given, make_envs, eval_envs)
+            used, start = planning.prepare(runner, given, scoring)
             return vars(used), start  # its class may be one that pickle cannot send
 
         values, start = by_leader(script, plan)
         self.args = args = copy.copy(given)
         vars(args).update(values)
-        self.folder = Folder(runner, args, start | {"launches": launches}, eval_envs or make_envs)
+        self.folder = Folder(runner, args, start | {"launches": launches}, scoring)
         by_leader(script, partial(self.folder.claim, cleanup))
         self.summary = by_leader(script, self.folder.read_summary)
         if self.folder.step < args.total_timesteps:
@@ -104,10 +104,11 @@ class Run:
         purpose = script.TRAINING, distributed.rank(), self.schedule.step
         seed = cleanup.enter_context(script.seeded(args.seed, *purpose))
         self.environments = cleanup.enter_context(ExitStack())
-        together(script, partial(self.open_pools, make_envs, seed))
+        together(script, partial(self.open_pools, scoring.make_envs, seed))
         self.envs = [pool.env for pool in self.pools]
         # A prebuilt environment is busy until the end, so nothing can be scored on it before.
-        self.can_evaluate = not any(env is self.folder.eval_envs for env in self.envs)
+        scored_on = [scoring.envs, *scoring.eval_sets.values()]
+        self.can_evaluate = not any(env is other for env in self.envs for other in scored_on)
         self.loop = script.ppo(args, networks, self.optimizer, self.schedule, self.pools, fast)
 
     def evaluate_untrained(self) -> None:
@@ -118,7 +119,11 @@ class Run:
     def open_pools(self, make_envs: Any, seed: int) -> None:
         args, agent = self.args, self.agent
         count = len(range(distributed.rank(), args.num_envs, distributed.world_size()))
-        open_envs = partial(self.runner.Envs, runner=self.runner, logged=args.log_info)
+        open_envs = partial(self.runner.open_envs, logged=args.log_info, summed=summed_keys(args))
+        build = make_envs or self.runner.builder(args)
+        if isinstance(build, teams.MakeGames):
+            make_envs = build
+            count //= len(build.agents)
         self.pools = []
         for pool in self.script.open_pools(open_envs, args, make_envs, count, seed, agent.task):
             self.pools.append(self.environments.enter_context(closing(pool)))
@@ -248,8 +253,10 @@ class Run:
         scores = folder.evaluate(short=False, keep_best=self.can_evaluate)
         self.report.speeds = self.report.speeds or [self.summary.get("steps_per_second", 0)]
         self.summary = self.report.summary(NO_SCORES | scores, folder.latest["args"])
+        if scores and self.can_evaluate and not folder.has_best():
+            print("warning: no evaluated policy met the conditions for best/", flush=True)
         if args.capture_video:
-            recording = video.record(self.runner, folder.latest, args, folder.eval_envs)
+            recording = video.record(self.runner, folder.latest, args, folder.scoring.envs)
             self.script.write_atomically(folder.path / "video.gif", recording)
         return self.summary
 

@@ -1,12 +1,30 @@
 """`Runner` ties one script to the rest of this package, and is its public interface."""
 
+import itertools
+import json
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ppo_runner import actions, agent, checkpoints, cli, envs, evaluation, run, settings, spaces
+from ppo_runner import (
+    actions,
+    agent,
+    checkpoints,
+    cli,
+    envpool_teams,
+    envs,
+    parallel_envs,
+    planning,
+    run,
+    settings,
+    spaces,
+    teams,
+    video,
+)
 from ppo_runner.distributed import is_leader
+from ppo_runner.evaluation import Scoring
 from ppo_runner.extension import Info, extended
 from ppo_runner.machine import torch_defaults
 from ppo_runner.report import Report
@@ -16,7 +34,8 @@ class Runner:
     """Runs a script, which is a module. To pass in parts of your own, derive a class from this.
 
     Wherever `make_envs` or `eval_envs` is asked for, it is a function of `num_envs` and a seed that
-    builds a Gymnasium vector environment, or else one such environment, which stays open.
+    builds a Gymnasium vector environment, or else one such environment, which stays open. It may
+    also be a PettingZoo `ParallelEnv`, or `ParallelEnvs`.
     """
 
     def __init__(self, script: Any, module: str = __name__, args_class: Any = None):
@@ -30,14 +49,18 @@ class Runner:
         make_envs: Any = None,
         on_iteration: Callable[[dict[str, float]], object] | None = None,
         eval_envs: Any = None,
+        eval_sets: Info | None = None,
+        best_by: Callable[[Info], float | None] | None = None,
     ) -> Info:
         """Train an agent, and return what summary.json holds. Bad input raises RunError.
 
         `on_iteration(numbers)` gets each iteration's scalars, and ends the run by returning True.
+        `eval_sets` has more environments to evaluate on, by name. `best_by(scores)` gives the
+        number that chooses best/, or None for a policy that may not be chosen.
         """
         if args.evaluate is not None:
-            return evaluation.evaluate_saved(self, args, eval_envs or make_envs)
-        with self.training(args, make_envs, eval_envs) as open_run:
+            return self.evaluate_saved(args, self.scoring(eval_envs or make_envs, None, eval_sets))
+        with self.training(args, make_envs, eval_envs, eval_sets, best_by) as open_run:
             for numbers in open_run:
                 answer = on_iteration(numbers) if on_iteration and is_leader() else None
                 if self.script.plain(answer) is True:
@@ -45,10 +68,15 @@ class Runner:
         return open_run.summary
 
     def training(
-        self, args: Any, make_envs: Any = None, eval_envs: Any = None
+        self,
+        args: Any,
+        make_envs: Any = None,
+        eval_envs: Any = None,
+        eval_sets: Info | None = None,
+        best_by: Callable[[Info], float | None] | None = None,
     ) -> AbstractContextManager[run.Run]:
         """Open a run for a `for` loop to step through. However the block ends, the run is saved."""
-        return run.training(self, args, make_envs, eval_envs)
+        return run.training(self, args, self.scoring(make_envs, eval_envs, eval_sets, best_by))
 
     def load_agent(self, run_dir: str | Path) -> Any:
         """The agent in a run's folder, or in a checkpoint, on the CPU. Builds no environment."""
@@ -71,6 +99,46 @@ class Runner:
 
     def main(self) -> None:
         cli.main(self)
+
+    # ---- For the rest of this package ------------------------------------------------------------
+
+    def scoring(
+        self, make_envs: Any, eval_envs: Any, eval_sets: Any, best_by: Any = None
+    ) -> Scoring:
+        require = self.script.require
+        require(
+            isinstance(eval_sets or {}, dict), "eval_sets must be a dict of names and make_envs"
+        )
+        require(best_by is None or callable(best_by), "best_by must be a function of the scores")
+        games_of = partial(parallel_envs.games_of, self.script)
+        sets = {str(name): games_of(x) for name, x in (eval_sets or {}).items()}
+        return Scoring(self, games_of(make_envs), games_of(eval_envs), sets, best_by)
+
+    def evaluate_saved(self, given: Any, scoring: Scoring) -> Info:
+        """What --evaluate does."""
+        with self.script.ONE_RUN:
+            args, saved = planning.prepare(self, given, scoring)
+            scores = scoring.score(saved, args)
+            if args.capture_video:  # beside any earlier video, which may show another environment
+                paths = (Path(args.run_dir, f"video{n or ''}.gif") for n in itertools.count())
+                unused = next(path for path in paths if not path.exists())
+                self.script.write_atomically(unused, video.record(self, saved, args, scoring.envs))
+        print(json.dumps(scores), flush=True)
+        return scores
+
+    def builder(self, args: Any, **options: Any) -> Any:
+        """The `make_envs` for the task that `args.env_id` and `args.env_kwargs` name."""
+        envs.check_options(self.script, args, args.env_kwargs | options)
+        is_envpool = self.script.family_of(args, None)
+        games = envpool_teams.games_of(self.script, args, options) if is_envpool else None
+        return games or partial(self.build_envs, args, **options)
+
+    def open_envs(self, make_envs: Any, count: int, seed: int, task: Any, **options: Any) -> Any:
+        """The script's `Envs`, of `count` environments, or for a team of `count` games."""
+        kind = self.Envs
+        if isinstance(make_envs, teams.MakeGames):
+            kind = extended(teams.TeamEnvs, kind, self.script, self.module)
+        return kind(make_envs, count, seed, task, runner=self, **options)
 
     # ---- The parts that the runner passes to the script ------------------------------------------
 

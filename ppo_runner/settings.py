@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from functools import cache
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
@@ -17,6 +18,12 @@ class Options:
     """The settings that the runner adds to a script's."""
 
     log_info: tuple[str, ...] = ()  # entries of `info` to log at the end of each episode
+    sum_info: tuple[str, ...] = ()  # entries of `info`, such as a cost, to sum over each episode
+    # More environments to evaluate on: pairs of a name and a dict of changes to --env-kwargs
+    eval_sets: dict[str, Any] = dataclasses.field(default_factory=dict)
+    best_set: str | None = None  # choose best/ by this evaluation set, not by the main evaluation
+    # Pairs of an entry of `info`, and the highest mean sum of it that the policy in best/ may have
+    best_limits: dict[str, float] = dataclasses.field(default_factory=dict)
     capture_video: bool = False  # record an episode in video.gif at the end
     init_from: str | None = None  # start a new run from the weights in this folder
 
@@ -43,11 +50,14 @@ def checked(runner: Any, given: Any) -> Any:
         args.given_names = set() if given.given_names >= values.keys() else given.given_names
     for name, kind in get_type_hints(type(args)).items():
         value = getattr(args, name)
-        if name in ("hidden_sizes", "log_info") and value is not None:
+        if name in ("hidden_sizes", "log_info", "sum_info") and value is not None:
             value = tuple(np.array(value, object).flat)  # so that a lone value works too
         setattr(args, name, as_meant(script, value, kind))
     script.require(args.init_from != "", "--init-from is '': it must have at least 1 character")
-    return script.checked(args)
+    args = script.checked(args)
+    has_nan = any(map(math.isnan, args.best_limits.values()))
+    script.require(not has_nan, "--best-limits has a NaN: give each limit as a number")
+    return args
 
 
 def as_meant(script: Any, value: Any, kind: Any) -> Any:

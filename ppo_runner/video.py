@@ -2,7 +2,6 @@
 
 import io
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +15,12 @@ def record(runner: Any, checkpoint: Info, args: Any, make_envs: Any, steps: int 
     """A GIF of every other step of one episode. Your own `make_envs` chooses its render mode."""
     script = runner.script
     agent = runner.restore_agent(checkpoint).eval()
-    build = make_envs or partial(runner.build_envs, args, render_mode="rgb_array")
+    build = make_envs or runner.builder(args, render_mode="rgb_array")
     fix = 'give it render_mode="rgb_array", or drop --capture-video'
     frames = []
     with (
         script.seeded(args.seed, script.EVALUATION) as seed,
-        closing(runner.Envs(build, 1, seed, agent.task, runner=runner)) as envs,
+        closing(runner.open_envs(build, 1, seed, agent.task)) as envs,
     ):
         for step in range(steps):
             envs.send(agent.act(envs.obs, sample=False))

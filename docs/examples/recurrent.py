@@ -31,6 +31,7 @@ import ppo_runner.continuous
 import ppo_runner.discrete
 from ppo_runner.cli import command_line
 from ppo_runner.extension import ScriptClass, extended
+from ppo_runner.teams import Games
 
 SIZE = 64  # of h
 
@@ -234,7 +235,10 @@ class EnvsWithMemory(ScriptClass):
             )
 
         def make_wrapped(num_envs: int, seed: int) -> CarryMemory:
-            return CarryMemory(make_envs(num_envs, seed))
+            env = make_envs(num_envs, seed)
+            if isinstance(env, Games):
+                raise self.script.RunError("a team cannot have a memory: train it without one")
+            return CarryMemory(env)
 
         super().__init__(make_wrapped, *arguments, **options)
 

@@ -185,16 +185,18 @@ def check_game(args: Args) -> None:
     takes_turns = "current_player" in info
     envpool_config = getattr(game, "config", {})
     players = len(views) if takes_turns else envpool_config.get("max_num_players", 1)
+    if takes_turns and "legal_action_mask" not in info:
+        raise ppo.RunError(f"{args.env_id} is not one of pgx's games: see docs/self_play.md")
     if takes_turns and players == 2:
         return
-    rule = "the only multi-player tasks supported are two-player board and card games"
-    if players == 1:
-        space = game.single_action_space
-        is_continuous = isinstance(space, Box) and space.dtype.kind == "f"
-        command = "ppo-continuous" if is_continuous else "ppo-discrete"
-        raise ppo.RunError(f"{args.env_id} has one player: use {command} ({rule})")
-    cause = f"has {players} players" if takes_turns else "is no board or card game"
-    raise ppo.RunError(f"{args.env_id} {cause}, and {rule}: choose one from docs/self_play.md")
+    if takes_turns:
+        fix = "choose a game of two from docs/self_play.md"
+        raise ppo.RunError(f"{args.env_id} has {players} players: {fix}")
+    space = game.single_action_space
+    is_continuous = isinstance(space, Box) and space.dtype.kind == "f"
+    command = "ppo-continuous" if is_continuous else "ppo-discrete"
+    cause = "has one player" if players == 1 else "has agents that act at the same time"
+    raise ppo.RunError(f"{args.env_id} {cause}: use {command}")
 
 
 def main() -> None:

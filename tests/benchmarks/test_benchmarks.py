@@ -236,7 +236,7 @@ def test_coverage_tells_training_from_refusal():
     printed = python(BENCHMARKS / "coverage.py", *flags).stdout
     families = json.loads(Path("coverage.json").read_text())["families"]
     outcomes = families["pgx"]
-    assert outcomes["Play2048-v1"] == "trains" and "multi-player" in outcomes["Chess-v1"]
+    assert outcomes["Play2048-v1"] == "trains" and "take turns" in outcomes["Chess-v1"]
     assert set(families["classic_control"].values()) == {"trains"}  # with either kind of action
     games = len(outcomes)
     single = list(outcomes.values()).count("trains")
@@ -250,3 +250,10 @@ def test_a_run_is_scored_in_gymnasium_and_an_unfinished_one_is_named():
     python(BENCHMARKS / "in_gymnasium.py", "run", "--episodes", "2", "--out", "gymnasium.json")
     (score,) = json.loads(Path("gymnasium.json").read_text())["scores"]
     assert score["run"] == "run" and 8 <= score["gymnasium"] <= 500
+
+
+def test_features_times_each_input_beside_its_plain_path():
+    flags = ["--only", "teams", "loading", "--seconds=0.01", "--no-compile"]
+    rows = run("features", *flags)["features"]
+    assert [row["input"] for row in rows["teams"]] == ["2 agents", "32 agents"]
+    assert all(row["rate"] > 0 < row["other_rate"] for row in rows["teams"] + rows["loading"])

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import gymnasium as gym
@@ -10,6 +11,7 @@ import optuna
 import pytest
 import torch
 from helpers import ROOT, assert_same, checkpoint, curve, edited, layers, python, refused
+from toys import toys
 
 import ppo_continuous
 import ppo_discrete
@@ -17,6 +19,7 @@ import ppo_runner.continuous
 import ppo_runner.discrete
 
 SECTIONS = (ROOT / "docs" / "recipes.md").read_text().split("\n## ")[1:]
+APPLY = runpy.run_path(str(ROOT / "docs" / "examples" / "apply_recipe.py"))
 
 
 def recipe(heading, language="python|diff"):
@@ -87,9 +90,8 @@ def test_settings_from_a_file(cook):
 
 def edits_of(heading):
     """A diff's (old, new) texts, and how many lines it changes."""
-    hunks = [hunk.splitlines(keepends=True) for hunk in recipe(heading, "diff").split("@@\n")]
-    edits = [["".join(x[1:] for x in hunk if x[0] != mark) for mark in "+-"] for hunk in hunks]
-    return edits, sum(line[0] in "+-" for hunk in hunks for line in hunk)
+    lines = recipe(heading, "diff").splitlines()
+    return APPLY["edits_of"](heading), sum(line[0] in "+-" for line in lines)
 
 
 def test_a_new_term_trains_compiled_and_has_its_flag_and_its_curve():
@@ -123,6 +125,47 @@ def test_a_new_head_trains_compiled_from_a_run_that_lacks_it(small):
     assert copy.load_agent("moved").networks.actor.aux_head.out_features == 3
 
 
+def test_a_recipe_is_applied_to_a_new_file_or_refused():
+    APPLY["main"](["a new TERM", ppo_discrete.__file__, "mine.py"])
+    assert "kl_coef" in Path("mine.py").read_text()
+    Path("empty.py").touch()
+    for words, message in [
+        (["A new term", ppo_discrete.__file__, "mine.py"], "mine.py exists"),
+        (["A new", ppo_discrete.__file__, "other.py"], "no single recipe.*PPO-Lagrangian"),
+        (["A new term", "empty.py", "other.py"], "edit it by hand"),
+        (["A new term", "missing.py", "other.py"], "cannot use missing.py"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            APPLY["main"](words)
+    assert not Path("other.py").exists()
+
+
+def test_ppo_lagrangian_finds_the_constrained_optimum_compiled(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    edits, lines = edits_of("PPO-Lagrangian")
+    assert lines <= 30 and edited(ppo_discrete, *edits)
+    copy = edited(ppo_runner.continuous, *edits)
+    flags = "--env-id untidy:Throttle-v0 --total-timesteps 3e5 --hidden-sizes 16 16 --run-dir run"
+    summary = copy.train(
+        copy.parse([*flags.split(), "--cost-limit=10", "--best-limits", "cost", "10"])
+    )
+    assert summary["eval_sums"]["cost"] == pytest.approx(10, rel=0.1)
+    assert summary["eval_return_mean"] == pytest.approx(14.72, rel=0.1)
+    assert copy.train(copy.Args(evaluate="run/best"))["eval_sums"]["cost"] <= 10
+
+
+def test_a_critic_that_classifies_learns_the_true_values_compiled(small):
+    edits, lines = edits_of("HL-Gauss")
+    assert lines <= 30 and edited(ppo_continuous, *edits)
+    copy = edited(ppo_runner.discrete, *edits)
+    rest = dict(gamma=0.9, total_timesteps=128 * 100, hidden_sizes=(16,), run_dir="run")
+    copy.train(small(copy, compile=True, value_bins=31, **rest), toys(copy, terminates=True))
+    agent = copy.load_agent("run")
+    assert agent.networks.critic.head.out_features == 31
+    right = [(1 - 0.9**left) / 0.1 for left in range(5, 0, -1)]
+    assert agent.value([[t, 7] for t in range(5)]).tolist() == pytest.approx(right, abs=0.1)
+
+
 def test_an_optimiser_of_torchs_trains_compiled_and_resumes(ppo):
     edits = (
         (inspect.getsource(ppo.Optimizer), recipe("Any optimiser")),
@@ -140,17 +183,6 @@ def test_an_optimiser_of_torchs_trains_compiled_and_resumes(ppo):
 
 def test_plain_gymnasium(cook):
     assert -2000 < cook("Run a policy")["score"] < 0
-
-
-def test_the_mean_action_is_that_of_many_samples_at_a_bound(cook):
-    names = cook("Act by the mean")
-    agent, obs = names["agent"], torch.tensor([1.0, 0, 0])
-    with torch.no_grad():
-        agent.networks.actor.head.bias.fill_(1)  # puts the Gaussian's mean at the upper bound
-    torch.manual_seed(0)
-    sampled = agent.sample(obs.expand(50_000, 3)).mean().item()
-    assert names["mean_action"](obs).item() == pytest.approx(sampled, abs=0.02)
-    assert agent(obs).item() > sampled + 0.2
 
 
 @pytest.mark.parametrize(

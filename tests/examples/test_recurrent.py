@@ -408,7 +408,7 @@ def test_a_video_is_recorded():
         ("--hide -1", "counts from 0"),
         ("--num-steps 0", "--num-steps is 0"),
         ("--env-id CartPol-v1", "did you mean"),
-        ("--env-id TicTacToe-v1", "only multi-player tasks supported.*self_play.py"),
+        ("--env-id TicTacToe-v1", "take turns.*self_play.py"),
         ("--resume nowhere", "there is no"),
         ("--resume damaged.pt", "is damaged"),
         (f"--resume {FIXTURES / 'ppo_continuous_format_3'}", "has no memory"),

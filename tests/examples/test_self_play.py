@@ -226,6 +226,7 @@ def test_ctrl_c_saves_a_run_that_then_resumes(command, monkeypatch):
         ("--env-id ConnectFour", "did you mean ConnectFour-v1"),
         ("--env-id Hex-v1 --opponent lookahead", "cannot play Hex-v1: choose random"),
         ("--env-kwargs colour red", "check --env-id and --env-kwargs"),
+        ("--env-id IntersectionMultiAgent-v0", "(same time: use ppo-discrete|envpool 1.2.5)"),
         ("--resume nowhere", "there is no nowhere"),
     ],
 )
@@ -235,12 +236,11 @@ def test_bad_input_is_refused_in_one_line(command, words, message):
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize("task", ["SparrowMahjong-v1", "IntersectionMultiAgent-v0"])
-def test_another_task_of_several_players_is_not_sent_back_to_the_runner(command, task):
+def test_a_game_of_three_is_not_sent_back_to_the_runner(command):
     with pytest.raises(SystemExit) as stop:
-        command(f"{TINY} --env-id {task}")
+        command(f"{TINY} --env-id SparrowMahjong-v1")
     message = stop.value.code
-    assert "the only multi-player tasks supported are two-player board and card games" in message
+    assert "has 3 players: choose a game of two" in message
     assert "ppo-" not in message and "ppo_" not in message and "\n" not in message
 
 

@@ -26,7 +26,7 @@ MISTAKES = [
     ({"env_id": "ALE/Pong-v5"}, "did you mean .*Pong-v5"),
     ({"env_id": "qqqq"}, "list_all_envs"),
     ({"env_id": "no_such_module:Env-v0"}, "No module named 'no_such_module'"),
-    ({"env_id": "TicTacToe-v1"}, "only multi-player tasks supported.*self_play.py"),
+    ({"env_id": "TicTacToe-v1"}, "take turns.*self_play.py"),
     ({"env_kwargs": {"gravty": 1}}, "'gravty'.*--env-kwargs"),
     ({"env_kwargs": {"max_episode_steps": "long"}}, "--env-kwargs"),
     ({"num_minibatches": 129}, "128 rows: lower --num-minibatches"),
