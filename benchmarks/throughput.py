@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-from common import CORES, ROOT, call, import_script, load, machine, require, save
+from common import CORES, ROOT, call, import_script, load, machine, save
 from contenders import SIZES, Setting, Work, at_once, best_setting, ours, peer
 from throughput_report import label, plot, table
 
@@ -70,8 +70,6 @@ def main(options: Options) -> None:
         raise SystemExit("error: --iterations must be above 2, and --repeats at least 1")
     if options.against and not (options.against / "ppo_discrete.py").is_file():
         raise SystemExit(f"error: {options.against} has no ppo_discrete.py: check --against")
-    if options.peers:
-        require("matplotlib")
     tasks = [options.env_id] if options.env_id else DEFAULT_TASKS * options.default_sizes
     works = [work_for(task, options) for task in tasks] + LARGE_WORKS * options.full
     about = machine()

@@ -4,6 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure  # envpool brings it
+
 LABELS = {
     "defaults": "ours, defaults",
     "given": "ours, with the given sizes",
@@ -49,8 +51,6 @@ def table(results: dict[str, Any]) -> str:
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure  # only --peers needs it installed
-
     tasks = results["tasks"]
     rows = math.ceil(len(tasks) / 3)
     figure = Figure(figsize=(2 + 2.8 * min(3, len(tasks)), 0.4 + 2.2 * rows), layout="constrained")

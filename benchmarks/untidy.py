@@ -143,21 +143,20 @@ class OutAndBack(Task):
 
 
 class Throttle(Task):
-    """Pays speed × grip, where the grip is the cue. info["cost"] is the square of the speed.
+    """Pays speed × cue, and info["cost"] is the square of the speed. Flat out, that scores 10.
 
-    With a mean cost of at most d an episode, the best speed is in proportion to the grip. The
-    grip's mean square is 13/12, so the best score is √(20 × 13/12 × d), or 14.7 for d = 10.
+    With a mean cost of at most d an episode, the best speed is in proportion to the cue, whose
+    mean square is 1/3. So the best score is √(20 × d / 3), or 5.16 for d = 4.
     """
 
-    single_observation_space = Box(0.5, 1.5, (1,))
-    single_action_space = Box(0, 2, (1,))
+    single_observation_space = single_action_space = Box(-1, 1, (1,))
 
     def show(self) -> Any:
-        self.grip = self.random.uniform(0.5, 1.5, self.num_envs)
-        return self.grip[:, None]
+        self.cue = self.random.uniform(-1, 1, self.num_envs)
+        return self.cue[:, None]
 
     def pay(self, action: np.ndarray) -> np.ndarray:
-        return action[:, 0] * self.grip
+        return action[:, 0] * self.cue
 
     def step(self, action: np.ndarray) -> Any:
         *outcome, _ = super().step(action)

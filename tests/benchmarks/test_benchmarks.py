@@ -114,10 +114,9 @@ def test_throughput_runs_every_contender_that_is_installed():
     assert Path("out.png").exists()
 
 
-def test_throughput_times_a_tasks_real_defaults_and_needs_no_extra_library():
-    Path("matplotlib.py").write_text("raise ImportError")
+def test_throughput_times_a_tasks_real_defaults_and_prints_each_row_as_it_ends():
     flags = ["--env-id=Pendulum-v1", "--iterations=3", "--no-compile", "--out=out.json"]
-    printed = python(BENCHMARKS / "throughput.py", *flags, env={"PYTHONPATH": "."}).stdout
+    printed = python(BENCHMARKS / "throughput.py", *flags).stdout
     assert printed.index("steps/s  ours, defaults, --no-compile") < printed.index("steps/s  bare")
     work = json.loads(Path("out.json").read_text())["tasks"]["Pendulum-v1, 1024 × 16"]["work"]
     assert (work["num_minibatches"], work["update_epochs"], work["hidden_sizes"]) == (

@@ -74,7 +74,7 @@ if flags["seed"] == flags.get("fail"):
 writer = EventFileWriter(flags["run-dir"])
 for step, speed in [(10, 1), (20, 5), (30, 5)]:
     values = {"charts/SPS": speed, "eval/episodic_return": int(flags["seed"]) + bonus.SIZE}
-    values["eval/sampled_return"] = step / 4
+    values["final/sampled_return"] = step / 4
     values = [dict(tag=tag, simple_value=x) for tag, x in values.items()]
     writer.add_event(Event(step=step, summary=dict(value=values)))
 writer.close()
@@ -267,7 +267,7 @@ def test_real_scripts_are_compared_and_each_run_keeps_its_own(fake, ppo):
     variants = "auto", "mine.py", "docs/examples/recurrent.py --hide 1 3"
     sizes = {"tasks": ("CartPole-v1",), "seeds": 1, "total_timesteps": 512, "evaluations": 2}
     _, runs = fake(*variants, flags=flags, **sizes)
-    assert [[point[0] for point in run["curve"]] for run in runs] == [[256, 512]] * 3
+    assert [[point[0] for point in run["curve"]] for run in runs] == [[0, 256, 512]] * 3
     assert Path(runs[1]["folder"], "mine.py").read_text() == Path("mine.py").read_text()
     assert Path(runs[2]["folder"], "ppo_continuous.py").exists() and Path("out/curves.png").exists()
     for layer in ppo_discrete, ppo:

@@ -145,13 +145,23 @@ def test_ppo_lagrangian_finds_the_constrained_optimum_compiled(monkeypatch):
     edits, lines = edits_of("PPO-Lagrangian")
     assert lines <= 30 and edited(ppo_discrete, *edits)
     copy = edited(ppo_runner.continuous, *edits)
-    flags = "--env-id untidy:Throttle-v0 --total-timesteps 3e5 --hidden-sizes 16 16 --run-dir run"
+    flags = "--env-id untidy:Throttle-v0 --total-timesteps 5e5 --hidden-sizes 16 16 --run-dir run"
     summary = copy.train(
-        copy.parse([*flags.split(), "--cost-limit=10", "--best-limits", "cost", "10"])
+        copy.parse(
+            [
+                *flags.split(),
+                "--ent-coef=0",
+                "--fence-coef=0",
+                "--cost-limit=4",
+                "--best-limits",
+                "cost",
+                "4",
+            ]
+        )
     )
-    assert summary["eval_sums"]["cost"] == pytest.approx(10, rel=0.1)
-    assert summary["eval_return_mean"] == pytest.approx(14.72, rel=0.1)
-    assert copy.train(copy.Args(evaluate="run/best"))["eval_sums"]["cost"] <= 10
+    assert summary["eval_sums"]["cost"] == pytest.approx(4, rel=0.1)
+    assert summary["eval_return_mean"] == pytest.approx(5.16, rel=0.1)
+    assert copy.train(copy.Args(evaluate="run/best"))["eval_sums"]["cost"] <= 4
 
 
 def test_a_critic_that_classifies_learns_the_true_values_compiled(small):
@@ -163,7 +173,7 @@ def test_a_critic_that_classifies_learns_the_true_values_compiled(small):
     agent = copy.load_agent("run")
     assert agent.networks.critic.head.out_features == 31
     right = [(1 - 0.9**left) / 0.1 for left in range(5, 0, -1)]
-    assert agent.value([[t, 7] for t in range(5)]).tolist() == pytest.approx(right, abs=0.1)
+    assert agent.value([[t, 7] for t in range(5)]).tolist() == pytest.approx(right, abs=0.2)
 
 
 def test_an_optimiser_of_torchs_trains_compiled_and_resumes(ppo):

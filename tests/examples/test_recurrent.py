@@ -388,8 +388,10 @@ def test_format_4_resumes_again_and_again_and_starts_a_new_run(kind):
         steps = old["global_step"] + iterations * 32
         summary = command(f"--resume old --total-timesteps {steps}")
         new = checkpoint("old")
-        assert new["global_step"] == steps and new["agent"].keys() <= old["agent"].keys()
-        assert new["args"] == old["args"] | {"total_timesteps": steps, "run_dir": "old"}
+        assert new["global_step"] == steps
+        assert new["agent"].keys() - old["agent"].keys() <= ppo_discrete.ADDED_LATER.keys()
+        kept = old["args"] | {"total_timesteps": steps, "run_dir": "old"}
+        assert kept.items() <= new["args"].items()
         more = iterations * new["args"]["update_epochs"] * new["args"]["num_minibatches"]
         name = "averages.shared.steps"
         assert new["optimizer"][name] == old["optimizer"][name] + more

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode
-from helpers import assert_same, both, checkpoint, curve, events
+from helpers import assert_same, both, checkpoint, curve, events, layers
 from tensorboard.plugin_util import markdown_to_safe_html
 from toys import Toy, action_space_for, toys
 
@@ -22,20 +22,31 @@ def test_the_callback_gets_what_is_logged_and_ends_the_run(ppo, small):
     summary = ppo.train(args, toys(ppo), lambda numbers: seen.append(numbers) or len(seen) == 3)
     assert [numbers["global_step"] for numbers in seen] == [128, 256, 384]
     assert ["eval/episodic_return" in numbers for numbers in seen] == [False, True, False]
-    assert seen[1].keys() == {"global_step", *events("run").Tags()["scalars"]} - {
-        "eval/sampled_return"
-    }
+    tags = {tag for tag in events("run").Tags()["scalars"] if not tag.startswith("final/")}
+    assert seen[1].keys() == {"global_step", *tags}
     assert [n["losses/entropy"] for n in seen] == pytest.approx(curve("run", "losses/entropy"))
     assert summary["global_step"] == checkpoint("run")["global_step"] == 384
     assert summary["eval_return_mean"] == 5
 
 
-@pytest.mark.parametrize(("every", "at"), [(None, [2, 4, 6, 8, 10]), (500, [4, 8, 10])])
+@pytest.mark.parametrize(("every", "at"), [(None, [0, 2, 4, 6, 8, 10]), (500, [0, 4, 8, 10])])
 def test_when_evaluations_happen_and_that_each_is_printed(ppo, small, capsys, every, at):
     args = small(ppo, total_timesteps=1280, eval_episodes=2, eval_every=every, run_dir="run")
     ppo.train(args, toys(ppo, reward=lambda toy, actions: 0.0625))
     assert [event.step / 128 for event in events("run").Scalars("eval/episodic_return")] == at
-    assert len(re.findall(r"evaluation .* return 0\.3125 ", capsys.readouterr().out)) == len(at)
+    printed = re.findall(r"evaluation .* return 0\.3125 ", capsys.readouterr().out)
+    assert len(printed) == len(at) + 1  # and the closing one
+
+
+@layers
+def test_a_curve_plays_the_same_episodes_from_step_0_to_the_end(ppo, small):
+    def make_envs(num_envs, seed):
+        luck = np.random.default_rng(seed).normal(size=num_envs)
+        return toys(ppo, reward=lambda toy, actions: luck)(num_envs, seed)
+
+    ppo.train(small(ppo, eval_episodes=16, eval_every=256, run_dir="run"), make_envs)
+    first, *later = curve("run", "eval/episodic_return")
+    assert later == [first] * 2 and curve("run", "final/episodic_return") != [first]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +70,7 @@ def evaluations_that_pay(ppo, pays):
 
 def test_best_is_chosen_on_the_closing_episodes_not_on_a_few_lucky_ones(ppo, small):
     """The short evaluation pays 9 a step. On the closing episodes, that policy gets only 1."""
-    pays = {10: iter([9]), 16: iter([0, 2, 1])}
+    pays = {10: iter([0, 9, 0]), 16: iter([0, 2, 1])}
 
     def make_envs(num_envs, seed):
         pay = next(pays.get(num_envs, iter([0])))
@@ -71,7 +82,9 @@ def test_best_is_chosen_on_the_closing_episodes_not_on_a_few_lucky_ones(ppo, sma
 
 
 def test_the_best_checkpoint_is_kept_through_a_resume_and_is_a_runs_folder(ppo, small):
-    envs = evaluations_that_pay(ppo, [1, 3, 2, 1, 2, 3, 1, 9])  # a resume scores best/ anew
+    envs = evaluations_that_pay(
+        ppo, [0, 1, 3, 2, 1, 1, 2, 3, 1, 1, 9]
+    )  # a resume scores best/ anew
     ppo.train(small(ppo, eval_episodes=2, eval_every=128, run_dir="run"), envs)
     ppo.train(ppo.Args(resume="run", total_timesteps=768), envs)
     best = checkpoint("run/best")
@@ -166,7 +179,7 @@ def test_the_console_shows_the_reward_and_the_evaluation_until_there_is_a_return
     args = small(ppo, eval_episodes=1, eval_every=128, total_timesteps=512)
     ppo.train(args, toys(ppo, lengths=(20,)))
     shown = re.findall(r"^step .* steps/s, (.*)", capsys.readouterr().out, re.MULTILINE)
-    assert shown == ["reward/step 1", "evaluation 20, reward/step 1", "return 20", "return 20"]
+    assert shown == ["evaluation 20, reward/step 1"] * 2 + ["return 20"] * 2
 
 
 def test_a_run_on_its_own_environments_is_named_and_described(ppo, small):

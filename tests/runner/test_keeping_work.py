@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 import weakref
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
@@ -48,7 +49,7 @@ def test_an_error_in_the_environment_or_the_callback_loses_no_iteration(ppo, sma
 def test_closed_output_ends_the_run_with_its_work_saved(ppo, spawn):
     flags = ["--total-timesteps=1e9", "--eval-every=1280", "--eval-episodes=1", "--run-dir=run"]
     process = spawn(*command(ppo), *SMALL, *flags)
-    next(line for line in process.stdout if line.startswith("evaluation"))
+    next(line for line in process.stdout if line.startswith("evaluation at step 1,280"))
     process.stdout.close()
     assert process.wait(60) != 0 and checkpoint("run")["global_step"] >= 2560
 
@@ -76,14 +77,18 @@ def number(request):
     signal.signal(request.param, before)
 
 
+def has_trained():
+    return Path("run/checkpoint.pt").exists()
+
+
 @pytest.mark.parametrize("step", [256, 512], ids=["short", "closing"])
 def test_a_signal_ends_an_evaluation_at_once(ppo, small, number, step):
     def pay(toy, actions):
-        if toy.num_envs == 2 and len(toy.actions) == 10:
+        if has_trained() and toy.num_envs == 2 and len(toy.actions) == 10:
             signal.raise_signal(number)
         return 1
 
-    envs = toys(ppo, lengths=(10**6,), reward=pay)
+    envs = toys(ppo, lengths=(20,), reward=pay)
     with pytest.raises(KeyboardInterrupt):
         ppo.train(small(ppo, eval_episodes=2, eval_every=step, run_dir="run"), envs)
     assert len(envs.built[-1].actions) == 10 and checkpoint("run")["global_step"] == step
@@ -209,7 +214,7 @@ def test_a_worker_that_dies_ends_the_run_with_its_work_saved(ppo, small):
 
 def test_a_run_that_was_stopped_while_scoring_is_scored_by_its_resume(ppo, small, number):
     def pay(toy, actions):
-        if toy.num_envs == 2:
+        if has_trained() and toy.num_envs == 2:
             signal.raise_signal(number)
         return 1
 

@@ -188,7 +188,7 @@ EDITS = {
         lambda: curve("run", "losses/cost") == [3] * 4,
     ),
     "the rewards": (
-        [("reward=np.array(reward)", "reward=5 * np.array(reward)")],
+        [("reward = np.array(reward)", "reward = 5 * np.array(reward)")],
         lambda: curve("run", "charts/reward_per_step") == [5] * 4,
     ),
     "a network": (

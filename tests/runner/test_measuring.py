@@ -125,7 +125,8 @@ def test_the_tags_and_the_summary(ppo, small):
         "charts": "episodic_return episodic_length learning_rate SPS reward_per_step actor_pace",
         "losses": "value_loss policy_loss entropy old_approx_kl approx_kl clipfrac",
         "time": "env policy update",
-        "eval": "episodic_return sampled_return",
+        "eval": "episodic_return",
+        "final": "episodic_return sampled_return",
     }
     names = {f"{group}/{name}" for group in tags for name in tags[group].split()}
     assert set(events("run").Tags()["scalars"]) == names | {"losses/explained_variance"}

@@ -71,7 +71,7 @@ def test_a_prime_number_of_episodes_uses_every_environment(ppo, small):
     envs = toys(ppo)
     args = small(ppo, num_envs=64, total_timesteps=1, eval_episodes=67)
     assert ppo.train(args, envs)["eval_episodes"] == 67
-    assert [(env.num_envs, len(env.actions)) for env in envs.built[2:]] == [
+    assert [(env.num_envs, len(env.actions)) for env in envs.built[-3:]] == [
         (64, 5),
         (3, 5),
         (17, 5),

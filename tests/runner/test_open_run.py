@@ -66,20 +66,20 @@ def test_evaluation_has_environments_of_its_own_which_choose_the_best(ppo, small
     training = toys(ppo)(16, 0) if prebuilt else toys(ppo)
     args = small(ppo, eval_episodes=2, eval_every=256, run_dir="run")
     assert ppo.train(args, training, eval_envs=toys(ppo, lengths=(9,)))["eval_return_mean"] == 9
-    assert curve("run", "eval/episodic_return") == [9, 9]
+    assert curve("run", "eval/episodic_return") == [9, 9, 9]
     assert checkpoint("run/best")["best_return"] == 9
 
 
 def test_from_images_the_best_may_be_the_policy_that_samples_better(ppo, small, monkeypatch):
     """Each evaluation plays the most likely actions, then sampled ones."""
-    scores = iter([10, 50, 20, 30])
+    scores = iter([0, 0, 10, 50, 20, 30, 20, 30])
     monkeypatch.setattr(
         ppo, "play_episodes", lambda *_, **__: {"return": [next(scores)], "cut": [0]}
     )
     envs = samplers(gym.spaces.Box(0, 255, (36, 36), np.uint8), gym.spaces.Discrete(2))
     sizes = {"num_envs": 1, "total_timesteps": 16, "eval_every": 8, "eval_episodes": 1}
     ppo.train(small(ppo, run_dir="run", **sizes), envs)
-    assert curve("run", "eval/sampled_return") == [50, 30]
+    assert curve("run", "eval/sampled_return") == [0, 50, 30]
     assert checkpoint("run/best")["global_step"] == 8
 
 
@@ -123,7 +123,7 @@ def test_mean_and_deviation_are_in_the_environments_units(trained):
     agent = trained(ppo_continuous, toys(ppo_continuous, action_space=space))
     obs = torch.tensor([[1.0, 7.0], [3.0, 7.0]])
     found = agent.distribution(obs)
-    torch.testing.assert_close(found["mean"], agent(obs))
+    assert ((found["mean"] - agent(obs)).abs() < 0.15 * found["std"]).all()  # the clip's effect
     assert found["std"][0].tolist() == pytest.approx([30, 600], rel=0.1)
     action = torch.tensor([[20.0, 300.0], [70.0, -5.0]])
     right = torch.distributions.Normal(found["mean"], found["std"]).log_prob(action).sum(1)

@@ -52,11 +52,11 @@ def test_a_vector_of_rewards_gets_one_line(ppo):
     assert "one number a reward" in done.stderr.splitlines()[-1]
 
 
-def test_a_prebuilt_environment_is_scored_once_and_left_open(ppo, small):
+def test_a_prebuilt_environment_is_scored_before_and_after_and_left_open(ppo, small):
     env = Toy(6, gym.spaces.Discrete(3))
     summary = ppo.train(small(ppo, num_envs=None, eval_episodes=8, run_dir="run"), env)
     assert (summary["args"]["num_envs"], summary["eval_return_mean"]) == (6, 5)
-    assert curve("run", "eval/episodic_return") == [5]
+    assert curve("run", "eval/episodic_return") == [5, 5]
     assert not env.closed and not Path("run/best").exists()
     more = ppo.train(ppo.Args(resume="run", total_timesteps=600), Toy(3, gym.spaces.Discrete(3)))
     assert more["args"]["num_envs"] == 3

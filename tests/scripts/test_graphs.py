@@ -94,7 +94,7 @@ def test_an_edit_takes_effect_after_the_checks_have_become_rare(ppo, small, monk
 def fast(ppo, small, monkeypatch):
     replay.install(monkeypatch, False)
     copy = edited(ppo, ON_A_CPU)
-    args = small(copy, compile=True)
+    args = small(copy, compile=True, update_epochs=1)
     with copy.Fast(args, new_networks(copy)) as fast:
         yield fast
 
