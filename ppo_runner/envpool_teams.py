@@ -24,7 +24,8 @@ def games_of(script: Any, args: Any, options: Info) -> MakeGames | None:
         return None
     script.require("info:current_player" not in spec.state_array_spec, TAKES_TURNS)
     build = partial(EnvPoolGames, script, args.env_id, options)
-    return MakeGames(build, [str(number) for number in range(players)])
+    names = [str(number) for number in range(players)]
+    return MakeGames(build, names, script.envpool_time_limit(spec.config._asdict()))
 
 
 class EnvPoolGames(Games):
@@ -45,7 +46,6 @@ class EnvPoolGames(Games):
         players = pool.config["max_num_players"]
         super().__init__(count, players, parts, actions)
         self.games = np.arange(count, dtype=np.int32).repeat(players)  # of each row
-        self.time_limit = script.envpool_time_limit(pool.config)
         *_, (self.action_name, self.action_spec) = pool.spec.action_array_spec.items()
 
     def reset(self, **_: object) -> tuple[Info, Info]:

@@ -32,7 +32,9 @@ def games_of(script: Any, env: Any) -> Any:
     script.require(not is_shared, "the environments share one object: build each its own")
     first.close()
     second.close()
-    return MakeGames(partial(ParallelGames, script, env), list(map(str, first.possible_agents)))
+    names = list(map(str, first.possible_agents))
+    time_limit = getattr(first.unwrapped, "max_cycles", None) or 0  # PettingZoo's name for it
+    return MakeGames(partial(ParallelGames, script, env), names, time_limit)
 
 
 def copy_of(script: Any, env: Any) -> Any:

@@ -39,7 +39,7 @@ def prepare(runner: Any, given: Any, scoring: Scoring) -> tuple[Any, Info]:
         filled = settings.derive_again(script, asked, task, family, saved) if continued else asked
         build = make_envs or runner.builder(asked)
         if isinstance(build, teams.MakeGames) and not asked.evaluate:
-            filled = fit_to_team(script, filled, task, family, len(build.agents))
+            filled = teams.with_defaults(script, filled, task, family, build)
         args, start = script.plan(filled, make_envs, task, continued)
     start["args"]["init_from"] = None
     start["derived"] = [name for name, value in vars(asked).items() if value is None]
@@ -110,17 +110,6 @@ def fit_to_prebuilt(script: Any, asked: Any, given: Any, env: Any, eval_envs: An
         f"the {asked.num_envs} environments are built, and busy until the end: "
         "drop num_envs and eval_every",
     )
-
-
-def fit_to_team(script: Any, asked: Any, task: Any, family: str, agents: int) -> Any:
-    """Each agent is a row, and each rank must get whole games."""
-    multiple = agents * world_size()
-    args = teams.with_defaults(script, asked, task, family, multiple)
-    script.require(
-        args.num_envs % multiple == 0,
-        f"--num-envs counts agents, and a game has {agents}: give a multiple of {multiple}",
-    )
-    return args
 
 
 def find_task(runner: Any, args: Any, make_envs: Any, saved: Info) -> Any:

@@ -12,10 +12,9 @@ import numpy as np
 from gymnasium.spaces import Dict, Discrete
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from ppo_runner.distributed import world_size
 from ppo_runner.extension import Info, ScriptClass
 
-# A team's rewards are noisy with what the others do, so it gets a shorter horizon than one agent.
-DEFAULTS: Info = dict(gamma=0.9)
 TAKES_TURNS = (
     "the players take turns: docs/examples/self_play.py trains envpool's two-player games (pgx)"
 )
@@ -25,7 +24,6 @@ class Games(VectorEnv):
     """Several games of one task, with a row for each agent. A game resets on the next step."""
 
     metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
-    time_limit = 0
     is_playing: np.ndarray  # for each row, whether its agent acts in the next step
     has_ended: np.ndarray  # for each game, whether the last step ended it
 
@@ -44,6 +42,7 @@ class MakeGames:
 
     build: Callable[[int, int], Games]
     agents: list[str]
+    time_limit: int  # in steps, or 0 if it is not known
 
     def __call__(self, count: int, seed: int) -> Games:
         return self.build(count, seed)
@@ -54,6 +53,7 @@ class TeamEnvs(ScriptClass):
 
     def __init__(self, make_games: MakeGames, count: int, seed: int, task: Any, **options: Any):
         self.agents = make_games.agents
+        self.limit = make_games.time_limit
         rows = count * len(self.agents)
         super().__init__(lambda *_: make_games(count, seed), rows, seed, task, **options)
         self.resetting = ~self.env.is_playing  # the script ignores these rows' next step
@@ -70,7 +70,7 @@ class TeamEnvs(ScriptClass):
         return by_game(super().last_episodes(), self.agents)
 
     def time_limit(self) -> int:
-        return self.env.time_limit
+        return self.limit
 
 
 def by_game(episodes: Info, agents: list[str]) -> Info:
@@ -105,9 +105,20 @@ class OneEpisodeEachGame:
         return np.resize(self.envs.env.has_ended, len(self.envs.obs))
 
 
-def with_defaults(script: Any, asked: Any, task: Any, family: str, multiple: int) -> Any:
-    """A new run's settings, with the defaults of teams, and with rows for whole games."""
-    usual = script.with_defaults(asked, task, family).num_envs
-    defaults = DEFAULTS | {"num_envs": max(1, usual // multiple) * multiple}
+def with_defaults(script: Any, asked: Any, task: Any, family: str, games: MakeGames) -> Any:
+    """A new run's settings, with the defaults of teams, and with whole games for each rank."""
+    usual = script.with_defaults(asked, task, family)
+    multiple = len(games.agents) * world_size()
+    defaults: Info = {"num_envs": max(1, usual.num_envs // multiple) * multiple}
+    if not task.images:  # one network must play every part
+        defaults["hidden_sizes"] = (128, 128)
+    if games.time_limit:  # V cannot learn of a future far beyond the limit, which it never sees
+        defaults["gamma"] = min(usual.gamma, max(0.9, 1 - 2.5 / games.time_limit))
     missing = {name: x for name, x in defaults.items() if getattr(asked, name) is None}
-    return dataclasses.replace(asked, **missing)
+    args = dataclasses.replace(asked, **missing)
+    script.require(
+        args.num_envs % multiple == 0,
+        f"--num-envs counts agents, and a game has {len(games.agents)}: "
+        f"give a multiple of {multiple}",
+    )
+    return args

@@ -165,6 +165,12 @@ def test_each_agent_gets_legal_actions_of_its_own_space(ppo, small, env):
         env.step(team(*env.reset(), sample=sample))
 
 
+@pytest.mark.parametrize(("limit", "gamma"), [(None, 0.995), (3, 0.9), (100, 0.975), (9999, 0.995)])
+def test_the_default_discount_suits_the_time_limit(ppo, used, monkeypatch, limit, gamma):
+    monkeypatch.setattr(Shifts, "max_cycles", limit, raising=False)
+    assert used(ppo, Shifts(), num_envs=3)["gamma"] == pytest.approx(gamma)
+
+
 def test_a_seed_repeats(ppo, small):
     for name in "first", "second":
         ppo.train(small(ppo, num_envs=6, run_dir=name), Relay())
