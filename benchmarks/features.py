@@ -166,7 +166,9 @@ def memory(timer: Timer) -> Iterator[Row]:
 
 def teams(timer: Timer) -> Iterator[Row]:
     for agents in 2, 32:
-        plain = timer.training(partial(singles, size=12 + agents, actions=5))
+        plain = timer.training(
+            partial(singles, size=12 + agents, actions=5), hidden_sizes=(128, 128)
+        )
         rate = timer.training(Crowd(agents, size=12, actions=5))
         yield Row(f"{agents} agents", "PettingZoo", rate, "as many single agents", plain)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from gymnasium.spaces import Box, Dict, Discrete
 
 from ppo_runner.extension import Info
 
@@ -36,6 +36,11 @@ class SharedSpaces:
         first, *others = self.own_actions.values()
         self.has_same_actions = all(space == first for space in others)
         self.action_space = first if self.has_same_actions else widest([first, *others])
+        self.numbers = {agent: number for number, agent in enumerate(self.agents)}
+        self.choices = {}  # for discrete actions, the mask of those that each agent has
+        if isinstance(self.action_space, Discrete):
+            for agent, space in self.own_actions.items():
+                self.choices[agent] = np.arange(self.action_space.n) < space.n
 
     def observe(self, agent: Any, obs: Any, info: Info) -> Info:
         """One agent's observation, as the policy takes it."""
@@ -45,20 +50,20 @@ class SharedSpaces:
             mask = obs.pop("action_mask")
         if self.flattens:
             obs = padded(spaces.flatten(self.own_observations[agent], obs), self.observation_space)
-        parts = {"observation": obs, "agent": self.agents.index(agent)}
-        if isinstance(self.action_space, Discrete):
-            legal = np.ones(self.own_actions[agent].n) if mask is None else mask
-            parts["action_mask"] = padded(legal, MultiBinary(int(self.action_space.n)))
+        parts = {"observation": obs, "agent": self.numbers[agent]}
+        if self.choices:
+            own = self.choices[agent]
+            parts["action_mask"] = own if mask is None else padded(mask, own)
         elif mask is not None:
             raise SpaceError("a team's action_mask needs Discrete actions: list the moves in one")
         return parts
 
     def own_action(self, agent: Any, action: np.ndarray) -> Any:
         space = self.own_actions[agent]
-        if isinstance(space, Discrete):
-            return int(action - self.action_space.start + space.start)
         if self.has_same_actions:
-            return action
+            return int(action) if self.choices else action
+        if self.choices:
+            return int(action + space.start)
         numbers = action[: spaces.flatdim(space)].reshape(space.shape)
         scaled = space.low + (space.high - space.low) * (numbers + 1) / 2
         return scaled.astype(space.dtype).clip(space.low, space.high)
@@ -80,7 +85,7 @@ def widest(own: list[Any]) -> Any:
     )
 
 
-def padded(numbers: Any, space: Any) -> np.ndarray:
-    row = np.zeros(space.shape, space.dtype)
+def padded(numbers: Any, like: Any) -> np.ndarray:
+    row = np.zeros(like.shape, like.dtype)
     row[: len(numbers)] = numbers
     return row
