@@ -1234,7 +1234,7 @@ def merge_with_saved(saved: Info, args: Any) -> Args:
     """Start from a saved run's settings, and override those that the user has given."""
     values = dataclasses.asdict(args)
     unknown = ", ".join(saved.keys() - values.keys())
-    fix = f"use the code that saved it, alone or with {RUNNER}"
+    fix = f"use the code that saved it, alone or with {RUNNER} --script FILE"
     require(not unknown, f"the checkpoint also has {unknown}: {fix}")
     # If every field was given, as from a whole config file, only those off their default count.
     given_names = args.given_names if len(args.given_names) < len(values) else set()
@@ -1258,7 +1258,7 @@ def default_of(field: dataclasses.Field) -> Any:
 def choose_task(args: Args, make_envs: MakeEnvs, saved: Info) -> None:
     missing = saved.get("own_envs") and not make_envs
     cause = f"the saved run had its own environments, which neither a script nor {RUNNER} can build"
-    require(not missing, f"{cause}: call train with make_envs")
+    require(not missing, f"{cause}: call train with make_envs, as before")
     unused = make_envs and args.env_kwargs and type(args) is Args  # a subclass may hand them on
     require(not unused, "env_kwargs cannot reach make_envs: pass them in there")
     args.env_id = args.env_id or ("custom" if make_envs else DEFAULT_TASK)
@@ -1765,7 +1765,7 @@ class Envs:
         leave_to_runner(special, f"info has {special}")
         parts = self.task.parts(obs)
         require(self.task.is_batch(parts), "the environment must give a batch of observations")
-        return torch.cat(self.task.columns(parts), dim=1)
+        return side_by_side(self.task.columns(parts))
 
     def send(self, action: Tensor) -> None:
         self.action = action.numpy(force=True)
@@ -2091,9 +2091,9 @@ class Task:
             if one_hot_range:
                 x = x[..., None] == torch.arange(*one_hot_range, device=x.device)
             is_image_of_bytes = i < len(self.images) and x.dtype == torch.uint8  # images come first
-            if not is_image_of_bytes:
+            if not is_image_of_bytes and x.dtype != torch.float32:
                 x = x.float()
-            columns.append(x.reshape(x.shape[0], math.prod(x.shape[1:])))
+            columns.append(x if x.ndim == 2 else x.reshape(x.shape[0], math.prod(x.shape[1:])))
         return columns
 
     def split(self, rows: Tensor) -> tuple[list[Tensor], Tensor]:
@@ -2108,8 +2108,12 @@ class Task:
         same_actions = all(np.array_equal(x, saved.actions[key]) for key, x in self.actions.items())
         same_parts = sorted(map(str, self.fields)) == sorted(map(str, saved.fields))
         is_same = same_actions and same_parts and self.obs_size == saved.obs_size
-        require(is_same, "the saved run has other spaces: keep its environment")
+        require(is_same, "the run's network has other spaces: keep to those of its environment")
         return saved
+
+
+def side_by_side(columns: list[Tensor]) -> Tensor:
+    return torch.cat(columns, dim=1) if columns[1:] else columns[0]
 
 
 def lay_out(parts: list[tuple[list, Any]], actions: Info) -> Task:
@@ -2168,8 +2172,7 @@ class Agent(nn.Module):
         """The observations as rows, and whether they came as a batch."""
         parts = task.parts(obs)
         is_batch = task.is_batch(parts)
-        columns = task.columns([x if is_batch else x.unsqueeze(0) for x in parts])
-        rows = torch.cat(columns, dim=1) if columns[1:] else columns[0]
+        rows = side_by_side(task.columns([x if is_batch else x.unsqueeze(0) for x in parts]))
         if not torch.compiler.is_compiling():  # an export cannot look at values
             has_nan = not rows.equal(rows)  # only NaN differs from itself
             require(not has_nan, "an observation holds NaN: check where it comes from")

@@ -95,6 +95,8 @@ class Envs(ScriptClass):
             ended = False if self.resets_in_same_step else self.resetting
         others = {key: x for key, x in info.items() if key not in HANDLED_INFO}
         rows = super().read(self.mask.beside(obs, info, ended), others)
+        if self.device:  # a simulator may reuse its tensors
+            rows = rows.clone()
         return rows.to(self.rows_device) if self.rows_device and not rows.is_cpu else rows
 
     def move_to(self, device: torch.device) -> None:

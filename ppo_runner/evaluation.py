@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
@@ -80,10 +81,10 @@ class Scoring:
         scores = script.evaluate(agent, open_envs, args, short)
         if scores:
             scores["eval_success_rate"] = scores.pop("eval_success_mean", None)
-            if summed:  # a key that `info` never had gets None
-                scores["eval_sums"] = {
-                    key: scores.pop(f"eval_sum/{key}_mean", None) for key in summed
-                }
+            for key in summed:
+                if f"eval_sum/{key}_mean" not in scores and args.evaluate:
+                    print(never_seen(key), file=sys.stderr)
+                scores.setdefault("eval_sums", {})[key] = scores.pop(f"eval_sum/{key}_mean", 0.0)
             if is_team:
                 scores["eval_agents"] = {
                     x: scores.pop(f"eval_agent/{x}_mean") for x in build.agents
@@ -97,7 +98,7 @@ class Scoring:
     def merit(self, scores: Info, args: Any, has_images: bool) -> float | None:
         """What chooses the best policy. One that gets None cannot be chosen."""
         chosen = scores["eval_sets"][args.best_set] if args.best_set else scores
-        if any((chosen["eval_sums"][key] or 0) > x for key, x in args.best_limits.items()):
+        if any(chosen["eval_sums"][key] > x for key, x in args.best_limits.items()):
             return None
         if self.best_by:
             merit = self.runner.script.plain(self.best_by(scores))
@@ -112,3 +113,7 @@ class Scoring:
 def summed_keys(args: Any) -> list[str]:
     """The entries of `info` that are summed over each episode."""
     return list(dict.fromkeys([*args.sum_info, *args.best_limits]))
+
+
+def never_seen(key: str) -> str:
+    return f"warning: no step had info[{key!r}], so its sum is 0: check that name"

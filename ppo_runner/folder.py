@@ -97,13 +97,19 @@ class Folder:
     def merit(self, scores: Info) -> float | None:
         return self.scoring.merit(scores, self.args, bool(self.latest["task"]["images"]))
 
-    def has_best(self) -> bool:
-        """Whether best/ holds a policy that qualifies. After a resume, it may no longer."""
-        path = self.path / "best" / "checkpoint.pt"
-        if self.best_episodes or not path.exists():
-            return path.exists()
-        earlier = checkpoints.read(self.runner, path)
-        return self.merit(self.scoring.score(earlier, self.args)) is not None
+    def check_best(self) -> None:
+        """Say if no policy has qualified. After a resume, the one in best/ may no longer."""
+        best = self.path / "best"
+        if self.best_episodes:
+            return
+        if (best / "checkpoint.pt").exists():
+            earlier = checkpoints.read(self.runner, best)
+            if self.merit(self.scoring.score(earlier, self.args)) is not None:
+                return
+            with self.runner.script.writing_to(self.path):
+                moved = best.rename(self.path / f"former_best_{earlier['global_step']}")
+            print(f"the policy in best/ no longer qualifies, and is now in {moved}")
+        print("warning: no evaluated policy met the conditions for best/", flush=True)
 
     def read_summary(self) -> Info:
         """The saved summary, if it is that of the latest step."""

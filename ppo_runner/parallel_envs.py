@@ -1,6 +1,7 @@
 """Training on a PettingZoo `ParallelEnv`, and playing in one. This does not import PettingZoo."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
@@ -14,15 +15,19 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from ppo_runner.extension import Info
 from ppo_runner.parallel_spaces import SharedSpaces, SpaceError
-from ppo_runner.teams import TAKES_TURNS, Games, MakeGames
+from ppo_runner.teams import FOR_PETTINGZOO, TAKES_TURNS, Games, MakeGames
 
 
-def games_of(script: Any, env: Any) -> Any:
+def games_of(script: Any, env: Any, name: str) -> Any:
     """What builds the games of a `ParallelEnv` or `ParallelEnvs`. All else stays as it is."""
-    if hasattr(env, "possible_agents"):
+    if hasattr(env, "possible_agents") and not callable(env):
         env = ParallelEnvs(partial(copy_of, script, env))
     if not isinstance(env, ParallelEnvs):
+        check_takes_count_and_seed(script, env, name)
         return env
+    script.require(
+        callable(env.make_env), "ParallelEnvs takes a function that builds a ParallelEnv"
+    )
     first, second = env.make_env(), env.make_env()
     script.require(hasattr(first, "possible_agents"), "make_env must return a ParallelEnv")
     script.require(
@@ -35,6 +40,15 @@ def games_of(script: Any, env: Any) -> Any:
     names = list(map(str, first.possible_agents))
     time_limit = getattr(first.unwrapped, "max_cycles", None) or 0  # PettingZoo's name for it
     return MakeGames(partial(ParallelGames, script, env), names, time_limit)
+
+
+def check_takes_count_and_seed(script: Any, make_envs: Any, name: str) -> None:
+    try:
+        signature = inspect.signature(make_envs)
+    except (TypeError, ValueError):  # it is None, or environments that are built
+        return
+    with script.explained(f"{name} must take num_envs and a seed", FOR_PETTINGZOO, TypeError):
+        signature.bind(1, 0)
 
 
 def copy_of(script: Any, env: Any) -> Any:
@@ -150,6 +164,10 @@ class Team:
         self.agent = agent
         self.env = env
         self.shared = SharedSpaces(env)
+        numbers = [span for keys, span in agent.task.fields if keys == ["agent"]]
+        if [list(span) for span in numbers] != [[0, len(self.shared.agents)]]:
+            cause = f"this agent was not trained as a team of {len(self.shared.agents)}"
+            raise agent.script.RunError(f"{cause}: give Team the environment that it trained on")
 
     @torch.no_grad()
     def __call__(self, observations: Info, infos: Info, sample: bool = False) -> Info:

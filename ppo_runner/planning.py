@@ -59,11 +59,11 @@ def prepare(runner: Any, given: Any, scoring: Scoring) -> tuple[Any, Info]:
             find_task(runner, args, eval_envs, start)
     sets = scoring.sets(args)
     for name, build in sets.items():
-        with script.explained(f"the evaluation set {name} does not work", "check it"):
+        with script.explained(f"the evaluation set {name} does not work", "check that set"):
             find_task(runner, args, build, start)
     script.require(
         args.evaluate or args.best_set in (None, *sets),
-        f"--best-set is {args.best_set!r}: choose from the evaluation sets, {list(sets)}",
+        f"--best-set is {args.best_set!r}: name one of the sets in --eval-sets, {list(sets)}",
     )
     if args.capture_video:
         video.record(runner, start, args, eval_envs or make_envs, steps=1)

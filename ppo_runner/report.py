@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.tensorboard.summary import histogram
 from tqdm import tqdm
 
+from ppo_runner.evaluation import never_seen, summed_keys
 from ppo_runner.extension import Info, ScriptClass
 
 
@@ -64,8 +65,8 @@ class Report(ScriptClass):
             tqdm.write(f"success {success:.0%} of those episodes")
             numbers |= self.write({f"{section}/success_rate": success})
         for key, x in scores.get("eval_sums", {}).items():
-            tqdm.write(f"no step had info[{key!r}]" if x is None else f"{key} {x:.5g} an episode")
-            numbers |= self.write({} if x is None else {f"{section}/sum/{key}": x})
+            tqdm.write(f"the sum of {key} is {x:.5g} an episode")
+            numbers |= self.write({f"{section}/sum/{key}": x})
         if agents := scores.get("eval_agents"):
             numbers |= self.write({f"{section}/agent/{name}": x for name, x in agents.items()})
         for name, others in scores.get("eval_sets", {}).items():
@@ -82,9 +83,9 @@ class Report(ScriptClass):
         for key in self.args.log_info:
             if "charts/episodic_length" in self.latest and f"info/{key}" not in self.latest:
                 tqdm.write(f"no episode ended with info[{key!r}]: check --log-info")
-        for key in self.args.sum_info:
+        for key in summed_keys(self.args):
             if "charts/episodic_length" in self.latest and f"sum/{key}" not in self.latest:
-                tqdm.write(f"no step of training had info[{key!r}]: check --sum-info")
+                tqdm.write(never_seen(key))
         return super().summary(scores, settings)
 
 

@@ -253,8 +253,8 @@ class Run:
         scores = folder.evaluate(short=False, keep_best=self.can_evaluate)
         self.report.speeds = self.report.speeds or [self.summary.get("steps_per_second", 0)]
         self.summary = self.report.summary(NO_SCORES | scores, folder.latest["args"])
-        if scores and self.can_evaluate and not folder.has_best():
-            print("warning: no evaluated policy met the conditions for best/", flush=True)
+        if scores and self.can_evaluate:
+            folder.check_best()
         if args.capture_video:
             recording = video.record(self.runner, folder.latest, args, folder.scoring.envs)
             self.script.write_atomically(folder.path / "video.gif", recording)

@@ -111,8 +111,11 @@ class Runner:
         )
         require(best_by is None or callable(best_by), "best_by must be a function of the scores")
         games_of = partial(parallel_envs.games_of, self.script)
-        sets = {str(name): games_of(x) for name, x in (eval_sets or {}).items()}
-        return Scoring(self, games_of(make_envs), games_of(eval_envs), sets, best_by)
+        sets = {
+            str(name): games_of(x, f"eval_sets[{name!r}]") for name, x in (eval_sets or {}).items()
+        }
+        make_envs = games_of(make_envs, "make_envs")
+        return Scoring(self, make_envs, games_of(eval_envs, "eval_envs"), sets, best_by)
 
     def evaluate_saved(self, given: Any, scoring: Scoring) -> Info:
         """What --evaluate does."""

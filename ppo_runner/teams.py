@@ -15,6 +15,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from ppo_runner.distributed import world_size
 from ppo_runner.extension import Info, ScriptClass
 
+FOR_PETTINGZOO = "for PettingZoo, pass the ParallelEnv itself, or ParallelEnvs(make_env)"
 TAKES_TURNS = (
     "the players take turns: docs/examples/self_play.py trains envpool's two-player games (pgx)"
 )

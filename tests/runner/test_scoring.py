@@ -58,8 +58,8 @@ def test_sums_are_in_the_curves_the_summary_and_evaluate(ppo, three, mode, capsy
     assert curve("run", "sum/toll") == [10] * 3
     assert curve("run", "sum/cost") == curve("run", "charts/episodic_return")
     assert curve("run", "eval/sum/toll") == [10] * 4 and curve("run", "final/sum/toll") == [10]
-    assert summary["eval_sums"]["toll"] == 10 and summary["eval_sums"]["typo"] is None
-    assert "info['typo']: check --sum-info" in capsys.readouterr().out
+    assert summary["eval_sums"]["toll"] == 10 and summary["eval_sums"]["typo"] == 0
+    assert "warning: no step had info['typo']" in capsys.readouterr().out
     assert (
         ppo.train(ppo.Args(evaluate="run"), risks(mode=mode))["eval_sums"] == summary["eval_sums"]
     )
@@ -82,6 +82,12 @@ def test_a_resume_with_a_new_limit_replaces_a_best_that_breaks_it(ppo, three):
     steered(ppo, three(), [1, 1, 1])
     steered(ppo, ppo.Args(resume="run", total_timesteps=512, best_limits={"cost": 2}), [0])
     assert checkpoint("run/best")["global_step"] == 512
+
+
+def test_a_best_that_breaks_a_new_limit_is_moved_aside(ppo, three):
+    steered(ppo, three(), [1, 1, 1])
+    steered(ppo, ppo.Args(resume="run", total_timesteps=512, best_limits={"cost": 2}), [1])
+    assert not Path("run/best").exists() and checkpoint("run/former_best_384")["best_return"] == 4
 
 
 def test_the_caller_chooses_the_best_and_a_resume_needs_that_again(ppo, three):

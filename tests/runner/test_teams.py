@@ -183,6 +183,9 @@ def test_what_a_team_cannot_do_is_refused(ppo, small):
     refused(
         ppo, small(ppo), "take turns.*self_play.py", ParallelEnvs(lambda: parallel_to_aec(Shifts()))
     )
+    for mistake in Shifts, lambda: Shifts():
+        refused(ppo, small(ppo), "pass the ParallelEnv itself", mistake)
+    refused(ppo, small(ppo), "takes a function", ParallelEnvs(Shifts()))
     one = Shifts()
     refused(ppo, small(ppo, num_envs=6), "share one object", ParallelEnvs(lambda: one))
 
