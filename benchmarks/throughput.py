@@ -13,6 +13,7 @@ import importlib.util
 import math
 import statistics
 import tempfile
+import warnings
 from collections.abc import Callable
 from contextlib import chdir, closing
 from functools import partial
@@ -70,6 +71,7 @@ def main(options: Options) -> None:
         raise SystemExit("error: --iterations must be above 2, and --repeats at least 1")
     if options.against and not (options.against / "ppo_discrete.py").is_file():
         raise SystemExit(f"error: {options.against} has no ppo_discrete.py: check --against")
+    warnings.filterwarnings("ignore", ".*precision lowered")  # Gymnasium's, on envpool's bounds
     tasks = [options.env_id] if options.env_id else DEFAULT_TASKS * options.default_sizes
     works = [work_for(task, options) for task in tasks] + LARGE_WORKS * options.full
     about = machine()
