@@ -256,3 +256,12 @@ def test_features_times_each_input_beside_its_plain_path():
     rows = run("features", *flags)["features"]
     assert [row["input"] for row in rows["teams"]] == ["2 agents", "32 agents"]
     assert all(row["rate"] > 0 < row["other_rate"] for row in rows["teams"] + rows["loading"])
+
+
+def test_versions_counts_only_iterations_within_a_turn(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    versions = importlib.import_module("versions")
+    times = [0.1, 0.3, 0.5, 2.2, 2.4]  # it was suspended from 1 to 2
+    events = [SimpleNamespace(wall_time=t, step=100 * n) for n, t in enumerate(times, 1)]
+    monkeypatch.setattr(versions, "scalars", lambda _: {"charts/SPS": events})
+    assert versions.rate("run", [(0, 1), (2, 3)]) == pytest.approx(500)
