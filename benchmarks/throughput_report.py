@@ -42,7 +42,9 @@ def table(results: dict[str, Any]) -> str:
         for who in names:
             rate = task["contenders"][who]["steps_per_second"]
             runs = task["contenders"][who]["runs"]
-            spread = f"{rate:,.0f} ({min(runs):,.0f} to {max(runs):,.0f})"
+            spread = f"{rate:,.0f}"
+            if len(runs) > 1:
+                spread += f" ({min(runs):,.0f} to {max(runs):,.0f})"
             cells = [name * (who == names[0]), label(who, task["compiled"]), spread]
             speeds.append(f"| {' | '.join(cells)} | {ours['steps_per_second'] / rate:.2f} |")
         phases = ours["seconds_per_iteration"].values()
