@@ -41,7 +41,7 @@ class Still(gym.vector.VectorEnv):
         self.obs = batch_space(space, num_envs).sample()
         self.reward = np.random.default_rng(seed).normal(size=num_envs)
         mask = np.tile(np.arange(actions) % 2 == 0, (num_envs, 1))
-        self.info = {"action_mask": mask} if mask_in == "info" else {}
+        self.info: Any = {"action_mask": mask} if mask_in == "info" else {}
         self.info |= dict.fromkeys(numbers, np.ones(num_envs))
         if mask_in == "obs":
             self.single_observation_space = Dict(state=space, action_mask=MultiBinary(actions))
