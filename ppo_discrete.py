@@ -143,7 +143,7 @@ class Rollout(NamedTuple):
     valid: Tensor  # other rows stay in, so that shapes never change, but they count for nothing
     advantage: Tensor  # A, how much better the action did than V(s) expected
     target: Tensor  # what V(s) should have been
-    raw_reward: Tensor  # r as it was paid. Only the logs and `remove_constants` read these three
+    raw_reward: Tensor  # r as `recv` gave it. Only logs and `remove_constants` read these three
     length: Tensor  # of the episode so far
     is_final: Tensor  # 1 if this step ended the episode
 
@@ -590,6 +590,8 @@ def allocate_rollout(networks: ActorCritic, pools: Sequence[Envs], steps: int) -
 
 def store_outcomes(outcomes: list[dict[str, np.ndarray]], rollout: Rollout) -> None:
     """Copy what the pools returned, step after step, into the rollout's fields of the same name."""
+    for outcome in outcomes:  # they differ only if the runner has added a value to the reward
+        outcome.setdefault("raw_reward", outcome["reward"])
     for name in outcomes[0]:
         column = np.concatenate([outcome[name] for outcome in outcomes])
         field = getattr(rollout, name)[:-1]
@@ -1797,7 +1799,7 @@ class Envs:
         self.received_at = time.perf_counter()
         self.seconds += self.received_at - began
         reward = np.array(reward)
-        outcome = dict(reward=reward, raw_reward=reward.copy(), continues=~terminated, valid=valid)
+        outcome = dict(reward=reward, continues=~terminated, valid=valid)
         outcome["length"] = self.current_episode["length"]
         outcome["is_final"] = terminated | (truncated & (self.age > 0))  # a stagger's cut is no end
         return outcome

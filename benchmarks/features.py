@@ -193,6 +193,15 @@ def recipes(timer: Timer) -> Iterator[Row]:
             yield Row(f"{count} environments", name, rate, "no edit", plain)
 
 
+def best_under_a_limit(timer: Timer) -> Iterator[Row]:
+    still = partial(Still, space=vector(12), actions=5, numbers=["cost"])
+    for count in 20, 500:
+        often: dict[str, Any] = dict(eval_episodes=count, eval_every=5e4, sum_info=("cost",))
+        plain = timer.training(still, **often)
+        rate = timer.training(still, best_limits={"cost": 100}, **often)
+        yield Row(f"{count} episodes, each 50,000 steps", "runner", rate, "no limit", plain)
+
+
 def evaluation_sets(timer: Timer) -> Iterator[Row]:
     args = partial(
         ppo_runner.continuous.Args,
@@ -262,7 +271,17 @@ def acting(timer: Timer) -> Iterator[Row]:
 
 
 FEATURES = [own_environment, masks, dict_with_image, tensors, self_play, memory]
-FEATURES += [teams, sums_of_info, recipes, evaluation_sets, evaluation, saving, loading, acting]
+FEATURES += [
+    teams,
+    sums_of_info,
+    recipes,
+    best_under_a_limit,
+    evaluation_sets,
+    evaluation,
+    saving,
+    loading,
+    acting,
+]
 BY_NAME = {feature.__name__: feature for feature in FEATURES}
 UNITS = dict(evaluation="episodes", evaluation_sets="episodes")
 UNITS |= dict(saving="checkpoints", loading="agents", acting="calls")

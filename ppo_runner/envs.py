@@ -153,6 +153,7 @@ class Envs(ScriptClass):
             final = masks.unboxed(self.info["final_obs"], self.env.single_observation_space)
             rows = self.read(final, self.info | self.info.get("final_info", {}), ended=True)
         value = np.where(timed_out, outcome["continues"] * on_host(self.final_value(rows)), 0)
+        outcome["raw_reward"] = outcome["reward"]
         outcome["reward"] = outcome["reward"] + value
         outcome["continues"] = outcome["continues"] * ~timed_out
 

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import curve
+from helpers import curve, edited
 from rig import Rig
 from toys import toys
 
@@ -91,6 +91,15 @@ def test_only_a_large_constant_that_no_policy_can_change_is_removed(ppo, toy, me
     with torch.no_grad():
         ppo.remove_constants(run.networks, run.rollout)
     assert run.batch().reward.mean() == pytest.approx(mean, abs=0.3)
+
+
+def test_an_edit_that_scales_the_rewards_scales_their_constant_too(ppo):
+    line = '        outcome["length"] = '
+    copy = edited(ppo, (line, '        outcome["reward"] = reward / 100\n' + line))
+    run = Rig(copy, dict(reward=salary)).fill()
+    with torch.no_grad():
+        copy.remove_constants(run.networks, run.rollout)
+    assert run.batch().reward.mean() == pytest.approx(0, abs=0.01)
 
 
 def test_the_logs_keep_the_constant(ppo, small):
