@@ -1,4 +1,4 @@
-"""PPO for discrete actions, on thousands of envpool environments, in one file.
+"""PPO for discrete actions, on thousands of envpool environments, in one file. Version 0.5.0.
 
 python ppo_discrete.py                              # CartPole-v1
 python ppo_discrete.py --env-id Pong-v5             # any task with one Discrete action
@@ -888,7 +888,7 @@ class Normaliser(nn.Module):
         limit = torch.where(old_std > 0, 100 * old_std, math.inf)  # outliers are clipped to this
         mean, std, count = moments(x.clamp(self.mean - limit, self.mean + limit), valid)
         shift = mean - self.mean
-        # A plain average over the batches, so that the statistics settle, and π with them. The
+        # A plain average over the batches, so that the statistics converge, and π with them. The
         # rates are 1, 1, ½, ⅓…: the second batch replaces the first, whose outliers went unclipped.
         rate = pace * (count > 0) / self.batches.clamp(min=1)
         # The new variance is (1 − rate)·(old_std² + rate·shift²) + rate·std². Squares of large
@@ -1291,7 +1291,7 @@ def plan(asked: Args, make_envs: MakeEnvs, task: Task, saved: Info) -> tuple[Arg
         task=dataclasses.asdict(task),
         own_envs=bool(make_envs),
         global_step=step,
-        gain=saved.get("gain", 1.0),  # the schedule's `lr_scale`
+        lr_scale=saved.get("lr_scale", 1.0),
         split_above=saved.get("split_above", Optimizer.split_above),
         # Beside an image's convolutions, Muon's more exact five steps cost little.
         newton_schulz_steps=saved.get("newton_schulz_steps", 5 if saved or task.images else 3),
@@ -1481,9 +1481,9 @@ class Fast(ExitStack):
         replay = self.replays[key]
         # A step is checked every time, until whole iterations have shown that the loop around it
         # changes nothing. From then on it is checked as that loop begins.
-        is_settled = replay.unchanged_checks > 4 * (self.args.num_steps + self.args.update_epochs)
+        is_stable = replay.unchanged_checks > 4 * (self.args.num_steps + self.args.update_epochs)
         is_checked = list(map(id, self.checked.get(replay, [None]))) == list(map(id, step.args))
-        if not (is_settled and is_checked and replay.fits(examples)):
+        if not (is_stable and is_checked and replay.fits(examples)):
             replay.check(step, examples)
             self.checked[replay] = step.args
         return replay
@@ -1862,6 +1862,11 @@ def check_env(env: Any, count: int) -> Info:
     if isinstance(env.unwrapped, gym.vector.SyncVectorEnv):
         distinct = {id(single.unwrapped) for single in env.unwrapped.envs}
         require(len(distinct) == count, "the environments share one object: build each its own")
+    if type(env.unwrapped).__name__ == "AtariVectorEnv":  # only its spec tells whether it clips
+        is_clipped = env.spec is None or env.spec.kwargs.get("reward_clipping", True)
+        game = env.spec.name if env.spec else "GAME"
+        fix = f"use envpool's {game}-v5, or set reward_clipping false in --env-kwargs or make_vec"
+        require(not is_clipped, f"ale-py clips its rewards, which would falsify the scores: {fix}")
     return config
 
 
@@ -1890,11 +1895,7 @@ def build_envs(args: Args, num_envs: int, seed: int, stagger: bool = False, **op
             return EnvPool(args.env_id, num_envs, seed, stagger, options)
         if "" not in sys.path:
             sys.path.append("")  # the module may be in the working folder
-        env = gym.make_vec(args.env_id, num_envs, **options)
-    if type(env).__name__ == "AtariVectorEnv" and options.get("reward_clipping", True):
-        fix = f"use envpool's {env.spec.name}-v5, or give --env-kwargs reward_clipping false"
-        raise RunError(f"ale-py clips its rewards, which would falsify the scores: {fix}")
-    return env
+        return gym.make_vec(args.env_id, num_envs, **options)
 
 
 def check_family(env_id: str, family: str, options: Info) -> None:
@@ -2303,7 +2304,7 @@ def restore_optimizer(saved: Info, networks: ActorCritic, args: Args) -> tuple[O
     optimizer.load_state_dict(saved["optimizer"] or optimizer.state_dict())
     optimizer.split_above = saved["split_above"]
     optimizer.newton_schulz_steps = saved["newton_schulz_steps"]
-    return optimizer, Schedule(saved["global_step"], saved["gain"])
+    return optimizer, Schedule(saved["global_step"], saved["lr_scale"])
 
 
 def check_finite(numbers: Info, rollout: Rollout, step: int) -> None:
@@ -2324,7 +2325,7 @@ def snapshot(agent: Agent, optimizer: Optimizer, schedule: Schedule) -> Info:
         torch.cuda.synchronize()  # one wait for all the copies
     weights = torch.cat([x.flatten() for x in state["agent"].values()])
     require(not weights.isnan().any(), f"step {schedule.step}: a weight is NaN. This was not saved")
-    return state | dict(global_step=schedule.step, gain=schedule.lr_scale, fingerprint=None)
+    return state | dict(global_step=schedule.step, lr_scale=schedule.lr_scale, fingerprint=None)
 
 
 def write_checkpoint(checkpoint: Info, path: Path, build: Callable = build_agent) -> None:
@@ -2368,6 +2369,8 @@ def read_checkpoint(source: str | Path) -> Info:
     require(script == SCRIPT, f"{path} was saved by {script}.py: open it with that script")
     for name in "counts", "start", "strides":  # format 4 kept these among the weights too
         saved["agent"].pop(f"networks.actor.actions.{name}", None)
+    if "gain" in saved:  # the earlier formats' name for it
+        saved["lr_scale"] = saved.pop("gain")
     return saved
 
 

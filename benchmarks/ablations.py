@@ -1,6 +1,6 @@
 """What is lost without each rule that the trainers add to plain PPO.
 
-    python benchmarks/ablations.py --rules pace range_penalty
+    python benchmarks/ablations.py --rules pace bound_penalty
 
 Each rule is switched off by a flag, or by editing one line in a copy of the script. That variant
 and the defaults then train on a task that is likely to need it. Finished runs are kept.
@@ -25,7 +25,7 @@ class Rule:
     edit: tuple[str, str] | None = None  # or a piece of the script, and what replaces it
     steps: float | None = None  # None: the task's budget in suite.toml
     evaluations: int = 2
-    judged: int = 1  # a run's score is the lowest of its last so many evaluations
+    counted: int = 1  # a run's score is the lowest of its last so many evaluations
 
 
 RULES = {
@@ -36,10 +36,10 @@ RULES = {
         "--no-actor-pace",
         steps=5e6,
         evaluations=20,
-        judged=19,
+        counted=19,
     ),
     "constants": Rule("untidy:Salary-v0", edit=("share * mean", "0 * mean")),
-    "range_penalty": Rule("MountainCarContinuous-v0", "--fence-coef 0"),
+    "bound_penalty": Rule("MountainCarContinuous-v0", "--fence-coef 0"),
     "one_hot_entropy": Rule("Taxi-v3", "--ent-coef 0.01"),
     "standard_inputs": Rule("MountainCar-v0", edit=("self.obs_norm(vector)", "vector")),
     "standard_values": Rule(
@@ -93,7 +93,7 @@ def measure(name: str, options: Options) -> dict[str, Any]:
     row: dict[str, Any] = {"task": rule.task}
     for side, variant in variants.items():
         curves = [run["curve"] for run in runs if run["variant"] == variant]
-        row[side] = [min(score for _, _, score in curve[-rule.judged :]) for curve in curves]
+        row[side] = [min(score for _, _, score in curve[-rule.counted :]) for curve in curves]
     return row
 
 

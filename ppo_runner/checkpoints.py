@@ -54,7 +54,7 @@ def from_format_1(runner: Any, saved: Info) -> None:
         args["fence_coef"] = 0
     for name in args.keys() - {"env_id", "env_kwargs", "exp_name", "run_dir"}:
         args[name] = optree.tree_map(as_number, args[name])
-    saved.update(global_step=int(saved["global_step"]), gain=float(saved["gain"]))
+    saved.update(global_step=int(saved["global_step"]), lr_scale=float(saved["lr_scale"]))
 
 
 def from_format_2(runner: Any, saved: Info) -> None:

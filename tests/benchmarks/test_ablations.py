@@ -42,7 +42,7 @@ def test_a_rule_that_is_unknown_or_no_longer_fits_the_script_is_named(monkeypatc
         ablations.main(ablations.Options(rules=("pace",)))
 
 
-def test_the_pace_is_judged_by_the_worst_evaluation_and_muon_by_the_last(monkeypatch, capsys):
+def test_the_pace_is_scored_by_the_worst_evaluation_and_muon_by_the_last(monkeypatch, capsys):
     def train(job, slot, slots):
         dip = 500 if job.variant == "auto" else 100 * job.seed
         scores = [9, dip, *[500] * 17, 500 - job.seed]

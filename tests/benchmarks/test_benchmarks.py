@@ -1,4 +1,4 @@
-"""The benchmarks still run. Nothing here judges a speed."""
+"""The benchmarks still run. No test here checks a speed."""
 
 import importlib.util
 import json

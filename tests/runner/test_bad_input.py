@@ -125,7 +125,7 @@ def test_integer_actions_without_real_bounds(ppo, small, low, high):
     refused(ppo, small(ppo), "give it narrow bounds, or make it a float Box", envs)
 
 
-def test_what_cannot_be_filmed_is_refused_before_training(ppo, small):
+def test_what_cannot_be_recorded_is_refused_before_training(ppo, small):
     refused(ppo, small(ppo, capture_video=True), "does not render.*--capture-video", toys(ppo))
 
 
@@ -188,7 +188,7 @@ def test_a_checkpoint_that_cannot_be_used(ppo, small):
         ppo.load_agent("run")
     torch.save(saved | {"format": ppo.FORMAT + 1}, path)
     refused(ppo, args, f"newer format .* update {ppo.SCRIPT}.py")
-    torch.save(saved | {"gain": Payload()}, path)
+    torch.save(saved | {"lr_scale": Payload()}, path)
     refused(ppo, args, "no checkpoint")  # and no folder `code_ran` has appeared
 
 

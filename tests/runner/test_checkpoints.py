@@ -1,4 +1,4 @@
-"""Saving, stopping, resuming, scoring and filming."""
+"""Saving, stopping, resuming, scoring and recording a video."""
 
 import errno
 import json
@@ -37,7 +37,7 @@ def logged_steps(folder):
 
 
 @pytest.mark.parametrize(
-    ("version", "optimizer"), [(1, "adam"), (2, "muon"), (3, "muon"), (4, "muon")]
+    ("version", "optimizer"), [(1, "adam"), (2, "muon"), (3, "muon"), (4, "muon"), (5, "muon")]
 )
 @both
 def test_a_checkpoint_of_each_format_opens_and_resumes(ppo, version, optimizer):
@@ -54,7 +54,8 @@ def test_a_checkpoint_of_each_format_opens_and_resumes(ppo, version, optimizer):
     steps = before["optimizer"]["steps" if version < 4 else "averages.actor.steps"]
     assert checkpoint("run")["optimizer"]["averages.actor.steps"] > steps > 0
     assert checkpoint("run")["args"]["optimizer"] == optimizer
-    assert checkpoint("run")["agent"]["networks.rewards.lengths_differ"]  # so V keeps its meaning
+    if version < 5:  # no constant is removed from its rewards, so V keeps its meaning
+        assert checkpoint("run")["agent"]["networks.rewards.lengths_differ"]
     same = before["args"].keys() - {"total_timesteps", "run_dir", "hidden_sizes", "level_values"}
     assert all(checkpoint("run")["args"][name] == before["args"][name] for name in same)
 
@@ -101,6 +102,7 @@ def as_format_2(folder, **args):
     state = saved["optimizer"]
     flat = {key: torch.cat([state[k] for k in state if key in k]) for key in ["mean", "square"]}
     rest = {"steps": state["averages.actor.steps"], "learning_rate": state["learning_rate"]}
+    saved["gain"] = saved.pop("lr_scale")
     saved |= {"format": 2, "args": saved["args"] | args, "optimizer": flat | rest}
     torch.save(saved, f"{folder}/checkpoint.pt")
 
@@ -214,7 +216,7 @@ def test_format_1_opens_with_numpys_numbers_in_it(ppo):
     with pytest.raises(ppo.RunError, match="needs the runner"):
         ppo.runner.script.load_agent("run")
     assert ppo.train(ppo.Args(resume="run", total_timesteps=step + 1))["global_step"] > step
-    assert type(checkpoint("run")["gain"]) is float
+    assert type(checkpoint("run")["lr_scale"]) is float
     assert checkpoint("run")["args"].get("fence_coef", 0) == 0  # as it was trained
 
 
@@ -372,7 +374,7 @@ def test_a_policy_is_recorded(ppo, small):
 @pytest.mark.parametrize("change", [{"learning_rate": 0.001}, {"adaptive_kl": 0}])
 def test_a_resume_that_ends_the_steering_forgets_its_factor(ppo, small, change):
     ppo.train(small(ppo, learning_rate=0.001, adaptive_kl=10, anneal_lr=False, run_dir="run"))
-    assert checkpoint("run")["gain"] > 2
+    assert checkpoint("run")["lr_scale"] > 2
     ppo.train(ppo.Args(resume="run", total_timesteps=768, **change))
     assert curve("run", "charts/learning_rate")[4:] == pytest.approx([0.001, 0.001])
 
@@ -403,8 +405,8 @@ def test_a_policy_is_scored_where_its_training_would_not_fit(ppo, small, monkeyp
 
 def test_a_video_goes_into_a_new_folder(ppo, small):
     ppo.train(small(ppo, run_dir="run", env_kwargs={"max_episode_steps": 4}))
-    ppo.train(ppo.Args(evaluate="run", capture_video=True, run_dir="films/one"))
-    assert [path.name for path in Path("films/one").iterdir()] == ["video.gif"]
+    ppo.train(ppo.Args(evaluate="run", capture_video=True, run_dir="videos/one"))
+    assert [path.name for path in Path("videos/one").iterdir()] == ["video.gif"]
 
 
 def test_an_older_run_goes_on_where_a_new_one_would_be_refused(ppo, small):

@@ -10,7 +10,7 @@ from toys import Toy
 
 from ppo_runner.machine import load_egl
 
-load_egl()  # which must come first in a process that films MuJoCo
+load_egl()  # which must come first in a process that records MuJoCo
 import envpool  # noqa: E402
 
 
@@ -139,11 +139,12 @@ def test_only_envpool_goes_without_a_seed_in_reset(ppo, small):
 
 
 def test_ale_pys_vector_environment_repeats_with_a_seed(ppo, small):
-    vector = pytest.importorskip("ale_py.vector_env").AtariVectorEnv
+    pytest.importorskip("ale_py")
     options = {"img_height": 16, "img_width": 16, "repeat_action_probability": 0.25}
+    options["reward_clipping"] = False
     for name in "ab":
         args = small(ppo, num_envs=2, num_steps=32, total_timesteps=128, run_dir=name)
-        ppo.train(args, lambda n, seed: vector("pong", num_envs=n, **options))
+        ppo.train(args, lambda n, seed: gym.make_vec("ALE/Pong-v5", n, **options))
     assert_same(checkpoint("a")["agent"], checkpoint("b")["agent"])
 
 

@@ -180,7 +180,9 @@ def test_a_resume_keeps_derived_settings_that_its_changes_do_not_move(ppo, small
 
 
 def test_ale_pys_clipped_rewards_are_never_reported_as_a_score(ppo, small):
-    pytest.importorskip("ale_py")
+    vector = pytest.importorskip("ale_py.vector_env").AtariVectorEnv
+    refused(ppo, small(ppo), "ale-py clips", lambda n, _: vector("pong", num_envs=n))
+    refused(ppo, small(ppo), "ale-py clips", lambda n, _: gym.make_vec("ALE/Pong-v5", n))
     sizes = dict(env_id="ale_py:ALE/Qbert-v5", num_envs=2, num_steps=2, total_timesteps=4)
     refused(ppo, small(ppo, **sizes), "envpool's Qbert-v5")
     unclipped = small(ppo, env_kwargs={"reward_clipping": False}, **sizes)

@@ -4,6 +4,7 @@ import inspect
 import re
 import runpy
 import textwrap
+import tomllib
 from pathlib import Path
 
 from helpers import ROOT, both, python
@@ -40,6 +41,13 @@ def test_the_lines_that_the_docs_quote_are_in_their_functions(ppo):
 def test_the_readme_shows_the_scripts_own_loop(ppo):
     loop = re.search(r"```python\n(while .*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     assert "update(" in loop and inspect.getsource(ppo.ppo).endswith(textwrap.indent(loop, "    "))
+
+
+@both
+def test_the_script_and_the_changelog_name_the_packages_version(ppo):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert ppo.__doc__.splitlines()[0].endswith(f"Version {version}.")
+    assert re.search("^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version
 
 
 def test_every_link_in_the_docs_leads_somewhere():
