@@ -1778,7 +1778,8 @@ class Envs:
         """Finish the step and renew `obs`. Returns its outcome, by the names in `Rollout`."""
         began = time.perf_counter()
         obs, reward, terminated, truncated, info = self.step()
-        require(np.shape(reward) == self.resetting.shape, "step must give one number a reward")
+        is_scalar = np.shape(reward) == self.resetting.shape
+        require(is_scalar, "step must give one reward for each environment: sum any vector of them")
         valid = ~self.resetting
         terminated = np.logical_and(valid, terminated)
         truncated = np.logical_and(valid, truncated)

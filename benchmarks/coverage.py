@@ -9,6 +9,7 @@ that dies, each of its tasks gets one.
 
 import collections
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,9 @@ def attempt(task: str) -> str:
 
     from ppo_runner import continuous, discrete
 
-    rows = max(2, envpool.make_spec(task).config.max_num_players)
+    rows = 2
+    with suppress(ValueError):  # a task that needs arguments has no spec, and will be refused
+        rows = max(2, envpool.make_spec(task).config.max_num_players)
     sizes = {"num_envs": rows, "num_steps": 4, "total_timesteps": 12 * rows, "update_epochs": 1}
     for ppo in [discrete, continuous]:
         try:

@@ -124,7 +124,8 @@ class Envs(ScriptClass):
 
     def first_step(self) -> tuple:
         """Step, and check the results' form. A ValueError of a later step is the task's own."""
-        fix = "return obs, reward, terminated, truncated and an info dict, with one number a reward"
+        fix = "return obs, reward, terminated, truncated and an info dict"
+        fix += ", with one reward for each environment"
         with self.script.explained("the first step failed", fix, ValueError):
             obs, reward, terminated, truncated, info = super().step()
             if not isinstance(info, dict):

@@ -98,7 +98,7 @@ LATER = {
     "one object": (one_object, "share one object"),
     "four results": (stepping(lambda o, r, a, b, i: (o, r, a | b, i)), "terminated, truncated"),
     "a list of infos": (stepping(lambda o, r, a, b, i: (o, r, a, b, [i])), "an info dict"),
-    "two rewards": (stepping(lambda o, r, *x: (o, np.stack([r, r], 1), *x)), "one number a reward"),
+    "two rewards": (stepping(lambda o, r, *x: (o, np.stack([r, r], 1), *x)), "one reward for each"),
     "NaN when scored": (
         showing(Box(0, 1, (3,)), lambda n: np.full((n, 3), np.nan if n == 5 else 1)),
         "an evaluation got NaN",

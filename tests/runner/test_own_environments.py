@@ -49,7 +49,7 @@ def test_a_vector_of_rewards_gets_one_line(ppo):
     flags = ["--env-id", "mine:Walk-v0", "--env-kwargs", "pay", "[1,2]"]
     done = python(*command(ppo), *SMALL, *flags, check=False)
     assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert "one number a reward" in done.stderr.splitlines()[-1]
+    assert "one reward for each" in done.stderr.splitlines()[-1]
 
 
 def test_a_prebuilt_environment_is_scored_before_and_after_and_left_open(ppo, small):
