@@ -33,13 +33,18 @@ def machine() -> dict[str, Any]:
     import torch
 
     cpu = torch.cpu.get_capabilities()
-    installed = {d.name.replace("-", "_"): d.version for d in importlib.metadata.distributions()}
+    versions: dict[str, str | None] = {"python": sys.version.split()[0]}
+    for package in PACKAGES:
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            versions[package] = None
     return {
         "cpu": cpu.get("cpu_name") or platform.machine(),
         "cores": CORES,
         "cpu_has_bf16": bool(cpu.get("avx512_bf16")),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
-        "versions": {"python": sys.version.split()[0]} | {p: installed.get(p) for p in PACKAGES},
+        "versions": versions,
     }
 
 

@@ -37,7 +37,7 @@ def attempt(task: str) -> str:
     from ppo_runner import continuous, discrete
 
     rows = 2
-    with suppress(ValueError):  # a task that needs arguments has no spec, and will be refused
+    with suppress(Exception):  # a task that lacks a file has no spec, and will be refused
         rows = max(2, envpool.make_spec(task).config.max_num_players)
     sizes = {"num_envs": rows, "num_steps": 4, "total_timesteps": 12 * rows, "update_epochs": 1}
     for ppo in [discrete, continuous]:
