@@ -46,7 +46,7 @@ from torch import Tensor, nn
 class Args:
     """Train a policy with PPO. For a setting that is None, `with_defaults` chooses a value.
 
-    Its comment gives the usual one. Images, and a few other tasks, get others.
+    The usual value is given with each setting. Images, and a few other tasks, get others.
     """
 
     # <<< From here to >>>, the code is particular to discrete actions.
@@ -58,7 +58,7 @@ class Args:
     hidden_sizes: tuple[int, ...] | None = None  # widths of the hidden layers. Usually 64 64
     learning_rate: float | None = None  # the optimiser's step size at the start. Usually 0.003
     adaptive_kl: float | None = None  # adapt the learning rate to this KL; 0 is off. Usually 0.02
-    ent_coef: float | None = None  # weight of a bonus for π's randomness. Usually 0.01
+    ent_coef: float | None = None  # weight of the entropy bonus. Usually 0.01
     # >>>
     vf_coef: float | None = None  # weight of the critic's loss. Usually 0.5
     gamma: float | None = None  # γ: rewards count for about 1 / (1 − γ) steps. Usually 0.995
@@ -1194,7 +1194,8 @@ def check_derived(given: Args, args: Args, saved: Info, task: Task, family: str)
     for name in kept:
         is_stale = getattr(args, name) not in (None, getattr(after, name))
         has_moved = getattr(before, name) != getattr(after, name)
-        leave_to_runner(is_stale and has_moved, f"{flag_of(name)} must be derived again")
+        cause = f"these changes would move the default of {flag_of(name)}"
+        require(not (is_stale and has_moved), f"{cause}: give that flag too, or use {RUNNER}")
 
 
 def checked(given: Args) -> Args:
@@ -1799,7 +1800,7 @@ class Envs:
         self.obs = self.read(obs, info)
         self.received_at = time.perf_counter()
         self.seconds += self.received_at - began
-        reward = np.array(reward)
+        reward = np.array(reward)  # shape the rewards here, so that the scores stay the task's own
         outcome = dict(reward=reward, continues=~terminated, valid=valid)
         outcome["length"] = self.current_episode["length"]
         outcome["is_final"] = terminated | (truncated & (self.age > 0))  # a stagger's cut is no end
@@ -2442,7 +2443,7 @@ class Report:
             line += f", of which {scores['eval_episodes_cut']} did not end and were cut"
         if "eval_sampled_return_mean" in scores:
             numbers[f"{section}/sampled_return"] = scores["eval_sampled_return_mean"]
-            line += f"; {scores['eval_sampled_return_mean']:.5g} in others with sampled actions"
+            line += f"; {scores['eval_sampled_return_mean']:.5g} with sampled actions"
         tqdm.write(f"evaluation at step {self.step:,}: {line}")
         return self.write(numbers)
 

@@ -177,11 +177,12 @@ def test_a_critic_that_classifies_learns_the_true_values_compiled(small):
 
 
 def test_an_optimiser_of_torchs_trains_compiled_and_resumes(ppo):
-    edits = (
-        (inspect.getsource(ppo.Optimizer), recipe("Any optimiser")),
-        *edits_of("Any optimiser")[0],
-    )
-    copy = edited(ppo, *edits)
+    script = Path(ppo_discrete.__file__).read_text()
+    APPLY["main"](["Any optimiser", ppo_discrete.__file__, "applied.py"])
+    assert "torch.optim.RMSprop" in Path("applied.py").read_text()
+    edits = APPLY["classes_of"]("Any optimiser", script)
+    assert edits[0][0] == inspect.getsource(ppo_discrete.Optimizer).rstrip()
+    copy = edited(ppo, *edits, *edits_of("Any optimiser")[0])
     copy.train(
         copy.Args(total_timesteps=163840, learning_rate=1e-3, eval_episodes=9, run_dir="run")
     )

@@ -164,7 +164,9 @@ def test_a_typed_flag_counts_on_a_resume_and_the_rest_stay(ppo, small, capsys):
     sizes = dict(num_steps=None, num_minibatches=None, total_timesteps=1)
     first = ppo.train(small(ppo, clip_coef=0.1, norm_adv=False, run_dir="run", **sizes))["args"]
     flags = "--resume run --clip-coef 0.2 --norm-adv --num-envs 32 --total-timesteps 1536"
-    refused(ppo, ppo.parse(flags.split()), "must be derived again, .* ppo-discrete")
+    refused(
+        ppo, ppo.parse(flags.split()), "default of --num-.*: give that flag too, .* ppo-discrete"
+    )
     flags += f" --num-steps {first['num_steps']} --num-minibatches {first['num_minibatches']}"
     changes = {"clip_coef": 0.2, "norm_adv": True, "num_envs": 32, "total_timesteps": 1536}
     assert ppo.train(ppo.parse(flags.split()))["args"] == first | changes
