@@ -870,7 +870,7 @@ def set_pace(optimizer: Optimizer, rollout: Rollout, rewards: RewardStatistics) 
     distances = torch.stack([advantage - mean_advantage, rollout.target], dim=2).abs()
     (advantage_spread, return_size), _, _ = moments(distances, rollout.valid)
     # The pace reaches 1 when the advantages are 1% of the returns, and falls quickly below that.
-    pace = ((100 * advantage_spread / return_size) ** 2).nan_to_num(1).clamp(max=1)
+    pace = ((100 * advantage_spread / return_size) ** 3).nan_to_num(1).clamp(max=1)
     # Where rewards vary, even tiny advantages may be real.
     optimizer.pace.copy_(torch.where(rewards.have_varied, 1, pace))
 

@@ -77,9 +77,9 @@ SIGNS = torch.tensor([1.0, -1.0] * 8)
 @pytest.mark.parametrize(
     ("value", "advantage", "reward", "pace"),
     [
-        (200, 0.2 * SIGNS, 1, 0.01),
-        (-200, 0.2 * SIGNS, -1, 0.01),
-        (200, 0.2 * SIGNS + 2, 1, 0.0098),
+        (200, 0.2 * SIGNS, 1, 0.001),
+        (-200, 0.2 * SIGNS, -1, 0.001),
+        (200, 0.2 * SIGNS + 2, 1, 0.00097),
         (200, 4 * SIGNS, 1, 1),
         (200, 0.2 * SIGNS, 1 + 0.1 * SIGNS, 1),
         (0, 0 * SIGNS, 0, 1),
