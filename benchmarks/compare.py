@@ -32,6 +32,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import filelock
+import numpy as np
 import torch
 import tyro
 from common import (
@@ -306,12 +307,16 @@ def read_run(folder: Path, task: str) -> dict[str, Any]:
     tag = f"eval/{name}"
     if tag not in log:
         return {"error": "it logged no evaluation: leave --eval-episodes above 0"}
+    if "charts/SPS" not in log:
+        return {"error": "it logged no speed: log charts/SPS after each iteration"}
     speeds = [event.value for event in log["charts/SPS"]]
     speeds[0] = statistics.median(speeds[1:] or speeds)  # the first iteration includes compiling
-    steps = [event.step for event in log["charts/SPS"]]
-    seconds = dict(zip(steps, itertools.accumulate(steps[0] / x for x in speeds), strict=True))
-    seconds[0] = 0
-    curve = [[x.step, round(seconds[x.step], 2), float(f"{x.value:.5g}")] for x in log[tag]]
+    steps = [0, *(event.step for event in log["charts/SPS"])]
+    elapsed = [0, *np.cumsum(np.diff(steps) / speeds)]
+    curve = []
+    for event in log[tag]:
+        seconds = float(np.interp(event.step, steps, elapsed))
+        curve.append([event.step, round(seconds, 2), float(f"{event.value:.5g}")])
     closing = log.get(f"final/{name}", log[tag])  # another program may log only the curve
     result = {"score": float(f"{closing[-1].value:.5g}"), "curve": curve}
     # Sums of `info`, the scores on further sets of environments, and each agent's return.

@@ -41,6 +41,7 @@ class Args(ppo.Args):
 # What a new run takes where no flag says otherwise.
 DEFAULTS = {
     "env_id": "ConnectFour-v1",
+    "num_envs": 1024,  # as for any envpool task: environments from `make_envs` would get only 128
     "hidden_sizes": (128, 128),
     "update_epochs": 2,
     "ent_coef": 0.6,  # a policy that stops exploring never learns to answer the moves it avoids

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import ROOT, python, wait_for
+from torch.utils.tensorboard import SummaryWriter
 
 sys.path.insert(0, str(ROOT / "benchmarks"))
 import compare  # noqa: E402
@@ -115,6 +116,16 @@ def test_the_scores_are_also_saved_without_curves_and_with_those_of_sampled_acti
     fake("fake.py", seeds=1)
     run = dict(task="T", variant="fake.py", seed=1, score=11, sampled_return=7.5)
     assert json.loads(Path("out/scores.json").read_text())["runs"] == [run]
+
+
+def test_another_program_may_log_its_speed_and_its_score_at_any_steps(tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        writer.add_scalar("eval/episodic_return", 7, 25)
+        writer.flush()
+        assert "charts/SPS" in compare.read_run(tmp_path, "T")["error"]
+        for step in 10, 40:
+            writer.add_scalar("charts/SPS", 5, step)
+    assert compare.read_run(tmp_path, "T") == {"score": 7, "curve": [[25, 5, 7]]}
 
 
 def test_a_new_torch_trains_again_and_a_new_peer_does_not(fake, monkeypatch):

@@ -43,7 +43,8 @@ def cook(monkeypatch):
 def test_stopping_at_a_score(cook):
     names = cook("Stop at a score")
     assert names["summary"]["global_step"] < 1e6 and names["summary"]["eval_episodes"] == 100
-    assert checkpoint("runs/solved/best")["best_return"] >= 475
+    assert max(curve("runs/solved", "eval/episodic_return")) >= 475
+    assert checkpoint("runs/solved")["global_step"] == names["summary"]["global_step"]
 
 
 def test_numbered_checkpoints_and_a_curve(cook):

@@ -175,6 +175,12 @@ def test_every_game_of_two_trains(command, game):
     assert ppo.load_agent("run").networks.actor.head.bias.abs().max() > 0  # it began at 0
 
 
+def test_a_new_run_has_the_sizes_of_any_other_envpool_task(command):
+    command(f"{EAGER} --total-timesteps 1 --eval-episodes 0 --run-dir run")
+    args = summary("run")["args"]
+    assert (args["num_envs"], args["num_steps"]) == (1024, 8)
+
+
 def test_self_play_learns_and_its_curves_show_it(command):
     sizes = "--num-envs 256 --num-steps 8 --num-minibatches 4 --hidden-sizes 64 64"
     game = "--env-id TicTacToe-v1 --opponent random --total-timesteps 100k"
