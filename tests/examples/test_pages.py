@@ -15,7 +15,7 @@ def run(page, number=0):
 
 def test_the_program_that_trains_on_its_own_environments():
     names = run("script.md")
-    assert names["summary"]["eval_return_mean"] > 200 and names["action"].item() in (0, 1)
+    assert names["summary"]["eval_return_mean"] > 200 and names["action"] in (0, 1)
 
 
 def test_the_loop_that_stops_at_a_score():
