@@ -34,7 +34,10 @@ def main(
         summary = json.loads((folder / "summary.json").read_text())
         task = summary["args"]["env_id"]
         agent = import_runner(task).load_agent(folder)  # the runner opens runs of every format
-        env = gym.make(task)
+        try:
+            env = gym.make(task)
+        except gym.error.Error as error:  # it names any package that the task needs
+            raise SystemExit(f"error: Gymnasium cannot build {task}: {error}") from error
         score = statistics.mean(play(agent, env, seed) for seed in range(episodes))
         scores.append(
             {"run": folder.name, "envpool": summary["eval_return_mean"], "gymnasium": score}

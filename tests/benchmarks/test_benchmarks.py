@@ -249,6 +249,10 @@ def test_a_run_is_scored_in_gymnasium_and_an_unfinished_one_is_named():
     python(BENCHMARKS / "in_gymnasium.py", "run", "--episodes", "2", "--out", "gymnasium.json")
     (score,) = json.loads(Path("gymnasium.json").read_text())["scores"]
     assert score["run"] == "run" and 8 <= score["gymnasium"] <= 500
+    summary = Path("run/summary.json")
+    summary.write_text(summary.read_text().replace("CartPole-v1", "Play2048-v1"))
+    refused = python(BENCHMARKS / "in_gymnasium.py", "run", check=False)
+    assert refused.returncode == 1 and "error: Gymnasium cannot build Play2048" in refused.stderr
 
 
 def test_features_times_each_input_beside_its_plain_path():
