@@ -142,12 +142,12 @@ def self_play(timer: Timer) -> Iterator[Row]:
     import self_play as example
 
     for game in "TicTacToe-v1", "Othello-v1":
-        args = timer.args(example.Args, **example.DEFAULTS | {"env_id": game}, num_envs=1024)
+        args = timer.args(example.Args, **example.DEFAULTS | {"env_id": game})
         make_envs = partial(example.SelfPlay, args)
         games = make_envs(1, 0)
         space, moves = games.single_observation_space["observation"], games.single_action_space.n
         still = partial(Still, space=space, actions=int(moves), mask_in="obs")
-        plain = timer.training(still, **example.DEFAULTS, num_envs=1024)
+        plain = timer.training(still, **example.DEFAULTS)
         rate = timer.steps_per_second(partial(ppo_runner.discrete.train, args, make_envs))
         yield Row(game, "example", rate, "its spaces with no game", plain)
 

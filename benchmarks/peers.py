@@ -97,9 +97,11 @@ def rl_games(work: Work, threads: int, compile: bool) -> list[float]:
     """Train, and return the time at which each iteration ended."""
     from rl_games.common.algo_observer import DefaultAlgoObserver
     from rl_games.torch_runner import Runner
+    from torch.jit._script import script
 
     from ppo_discrete import background_workers
 
+    vars(torch.jit).setdefault("script", script)  # rl_games needs it, and torch 2.16 hides it
     ends, spec = {}, envpool.make_spec(work.env_id)
     image = work.has_images
     continuous = spec.action_array_spec["action"].dtype.kind == "f"
