@@ -43,7 +43,7 @@ def cook(monkeypatch):
 def test_stopping_at_a_score(cook):
     names = cook("Stop at a score")
     assert names["summary"]["global_step"] < 1e6 and names["summary"]["eval_episodes"] == 100
-    assert max(curve("runs/solved", "eval/episodic_return")) >= 475
+    assert curve("runs/solved", "eval/episodic_return")[-1] >= 475  # the saved policy's
     assert checkpoint("runs/solved")["global_step"] == names["summary"]["global_step"]
 
 
