@@ -1350,8 +1350,8 @@ def with_defaults(args: Args, task: Task, family: str) -> Args:
     values |= action_defaults(args, task)
     if task.images:  # they make each step costly, so use fewer environments and epochs
         values |= dict(num_envs=64, batch=2048, minibatch=256, update_epochs=2, learning_rate=5e-4)
-        # The critic does most to train the encoder that it shares with the actor, so trust it more.
-        values |= dict(vf_coef=4.0, gae_lambda=0.8, gamma=0.99)
+        # The critic does most to train the encoder that it shares with the actor, so weigh it more.
+        values |= dict(vf_coef=4.0, gamma=0.99)
         values["hidden_sizes"] = () if len(task.fields) == 1 else (256,)
     values["num_envs"] = min(values["num_envs"], FEWER_ENVS.get(family, math.inf))
     if not family:
@@ -1789,7 +1789,7 @@ class Envs:
         leave_to_runner(reset_mode(env) == "SameStep", "an episode's last step also resets it")
         has_tensors = any(isinstance(x, Tensor) for x in optree.tree_leaves(obs))
         leave_to_runner(has_tensors, "the environment is made of tensors")
-        leave_to_runner(any(ask_each(env, "has_wrapper_attr", "action_masks")), "there is a mask")
+        leave_to_runner(has_attribute(env, "action_masks"), "there is a mask")
         parts: list = [([], env.single_observation_space)]
         if isinstance(env.single_observation_space, Dict):
             parts = [([key], space) for key, space in env.single_observation_space.items()]
@@ -1897,10 +1897,7 @@ def check_env(env: Any, count: int) -> Info:
     fix = 'add metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}, or SAME_STEP'
     require(reset_mode(env) in ("NextStep", "SameStep"), f"it is not known how it resets: {fix}")
     for name, kind in ("obs_rms", "NormalizeObservation"), ("return_rms", "NormalizeReward"):
-        layer = env
-        while not hasattr(layer, name) and isinstance(layer, gym.vector.VectorWrapper):
-            layer = layer.env
-        found = hasattr(layer, name) or any(ask_each(env, "has_wrapper_attr", name))
+        found = has_attribute(env, name)
         require(not found, f"{kind} would falsify the scores: drop it, as the agent normalises")
     if isinstance(env.unwrapped, gym.vector.SyncVectorEnv):
         distinct = {id(single.unwrapped) for single in env.unwrapped.envs}
@@ -1917,6 +1914,13 @@ def reset_mode(env: Any) -> object:
     # Before Gymnasium 1.4, vectors of one class share their metadata, so ask the vector first.
     mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
     return getattr(mode, "value", mode)
+
+
+def has_attribute(env: Any, name: str) -> bool:
+    """Whether the vector, one of its wrappers or one of its single environments has it."""
+    if isinstance(env, gym.vector.VectorWrapper):
+        return hasattr(env, name) or has_attribute(env.env, name)
+    return hasattr(env, name) or any(ask_each(env, "has_wrapper_attr", name))
 
 
 def ask_each(env: Any, method: str, *arguments: object) -> Any:

@@ -1,9 +1,11 @@
 """Masks of legal moves that an environment gives outside its observation."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Dict, MultiBinary
+from gymnasium.vector import VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from ppo_runner import spaces
@@ -18,7 +20,7 @@ class OutsideMask:
 
     def __init__(self, envs: Any, first_info: Info, saved: Any):
         self.script = envs.script
-        self.env = env = envs.env
+        env = envs.env
         self.space = env.single_observation_space  # of the observations with their mask
         # In envpool only legal_action_mask counts: its Taxi has action_mask, but allows every move.
         keys: tuple[str, ...] = INFO_KEYS[:1] if envs.is_envpool else INFO_KEYS
@@ -26,7 +28,8 @@ class OutsideMask:
         if has_mask_inside or env.single_action_space.dtype in (np.float32, np.float64):
             keys = ()
         sources = [key for key in keys if key in first_info]
-        if keys and set(self.script.ask_each(env, "has_wrapper_attr", METHOD)) == {True}:
+        self.method = method_of(self.script, env) if keys else None
+        if self.method:
             sources.append(METHOD)
         self.too_late = () if sources else keys  # `reset` should have given these
         # A saved network that had no mask goes on without.
@@ -48,14 +51,23 @@ class OutsideMask:
     def read(self, info: Info, ended: Any) -> Any:
         """Only an episode that has ended may go without a mask, since it has no move to make."""
         key = self.source
-        if key == METHOD:
-            return np.stack(self.script.ask_each(self.env, METHOD))
+        if key == METHOD and self.method:
+            return self.method()
         gave_one = spaces.on_host(info.get(f"_{key}", key in info))  # Gymnasium marks who did
         self.script.require(
             np.all(ended | gave_one), f"info[{key!r}] is missing at a step: give it with each move"
         )
         self.latest = info.get(key, self.latest)
         return self.latest
+
+
+def method_of(script: Any, env: Any) -> Callable[[], Any] | None:
+    """What gives all of the masks: each single environment's method, or else the vector's own."""
+    if set(script.ask_each(env, "has_wrapper_attr", METHOD)) == {True}:
+        return lambda: np.stack(script.ask_each(env, METHOD))
+    while not hasattr(env, METHOD) and isinstance(env, VectorWrapper):
+        env = env.env
+    return getattr(env, METHOD, None)
 
 
 def unboxed(items: Any, space: Any) -> Any:

@@ -197,6 +197,18 @@ def test_each_way_to_give_a_mask_is_obeyed(ppo, small, name, mode):
     assert 2 <= summary["eval_return_mean"] <= 4
 
 
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_a_method_of_the_vector_itself_is_obeyed(ppo, small, kind):
+    class Masked(gym.vector.VectorWrapper):
+        def action_masks(self):
+            return kind([shelf.unwrapped.left.tolist() for shelf in self.unwrapped.envs])
+
+    def make_envs(num_envs, seed):
+        return gym.vector.VectorWrapper(Masked(shelves(lambda env: {})(num_envs, seed)))
+
+    assert 2 <= ppo.train(small(ppo, eval_episodes=4), make_envs)["eval_return_mean"] <= 4
+
+
 @pytest.mark.parametrize(("given", "message"), [(5, "but reset does not"), (6, "is missing")])
 def test_a_mask_that_comes_and_goes_is_refused(ppo, small, given, message):
     envs = shelves(lambda env: {"action_mask": env.left.copy()} if env.left.sum() == given else {})

@@ -67,7 +67,7 @@ def test_values_as_files_bring_them(ppo, used):
 D, C = ppo_discrete, ppo_continuous
 UNSET = {"num_envs": None, "num_steps": None, "num_minibatches": None, "update_epochs": None}
 PONG, CAR = {"env_id": "Pong-v5"}, {"env_id": "CarRacing-v3"}
-FOR_IMAGES = dict(gamma=0.99, gae_lambda=0.8, vf_coef=4, update_epochs=2, hidden_sizes=[])
+FOR_IMAGES = dict(gamma=0.99, vf_coef=4, update_epochs=2, hidden_sizes=[])
 DEFAULTS = [
     (D, UNSET, dict(num_envs=1024, num_steps=8, num_minibatches=8, update_epochs=4, gamma=0.995)),
     (C, UNSET, dict(num_envs=1024, num_steps=16, num_minibatches=16, update_epochs=6, gamma=0.995)),
@@ -77,7 +77,8 @@ DEFAULTS = [
     (C, CAR, FOR_IMAGES | dict(adaptive_kl=0.03, ent_coef=0.02, optimizer="muon", fence_coef=1)),
     (D, PONG | {"optimizer": "adam"}, FOR_IMAGES | dict(adaptive_kl=0.02)),
     (C, CAR | {"optimizer": "adam"}, FOR_IMAGES),
-    (D, PONG | {"vf_coef": 0.5}, {}),
+    (D, PONG | {"vf_coef": 0.5}, dict(gae_lambda=0.8)),
+    (C, CAR | {"vf_coef": 0.5}, dict(gae_lambda=0.95)),
     (D, PONG | dict(gamma=0.995, update_epochs=4, optimizer="adam", adaptive_kl=0.01), {}),
     (C, CAR | dict(hidden_sizes=[8]), {}),
     (D, {"learning_rate": 1e-3}, dict(adaptive_kl=0)),

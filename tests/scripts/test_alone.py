@@ -72,6 +72,11 @@ def with_a_mask_method(num_envs, seed):
     return gym.make_vec("CartPole-v1", num_envs, "sync", wrappers=[Masked])
 
 
+class MaskedVector(Toy):
+    def action_masks(self):
+        return np.ones((self.num_envs, 2), bool)
+
+
 class Tensors(Toy):
     def observe(self):
         return torch.tensor(super().observe())
@@ -91,6 +96,7 @@ FOR_THE_RUNNER = {
     "a mask in info": giving({"action_mask": np.ones((16, 3))}, at_reset=True),
     "a mask that comes late": giving({"legal_action_mask": np.ones((16, 3))}),
     "a mask behind a method": with_a_mask_method,
+    "a vector's own masks": lambda n, _: gym.vector.VectorWrapper(MaskedVector(n, Discrete(2))),
     "an opponent": giving({"opponent_is_next": np.ones(16, bool)}),
 }
 
