@@ -1933,7 +1933,10 @@ def family_of(args: Args, make_envs: MakeEnvs) -> str:
     """The task's family in envpool, such as "atari", or "" if it is not one of envpool's."""
     if make_envs or ":" in args.env_id:
         return ""
-    from envpool.registration import registry  # it is slow to import, and other tasks do without
+    # envpool is slow to import, and other tasks do without it.
+    with explained("envpool cannot be loaded", "reinstall it, or free some memory"):
+        import envpool  # noqa: F401
+        from envpool.registration import registry
 
     if args.env_id not in registry.specs:
         near = difflib.get_close_matches(args.env_id.replace("NoFrameskip", ""), registry.specs)

@@ -206,7 +206,7 @@ def test_more_ranks_than_gpus(ppo, small, monkeypatch):
 
 
 SIZES_THAT_FAIL = """
-import resource, psutil, pytest, gymnasium as gym, ppo_runner.discrete as ppo
+import resource, envpool, psutil, pytest, gymnasium as gym, ppo_runner.discrete as ppo
 from toys import samplers
 box, huge = gym.spaces.Box(-1, 1, (3,)), gym.spaces.Discrete(2**40)
 uneven = gym.spaces.MultiDiscrete([2] * 400 + [20000])  # its parts are padded to 8 million
@@ -224,6 +224,19 @@ for sizes, make_envs in [
 
 def test_what_the_estimate_misses_is_refused_when_it_cannot_be_allocated():
     python("-c", SIZES_THAT_FAIL, env={"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"})
+
+
+ENVPOOL_FAILS_TO_LOAD = """
+import sys, pytest, ppo_discrete, ppo_runner.discrete
+sys.modules["envpool.box2d.registration"] = None  # so the import fails after some tasks are known
+for ppo in ppo_discrete, ppo_runner.discrete:
+    with pytest.raises(ppo.RunError, match="envpool cannot be loaded .*box2d"):
+        ppo.train(ppo.Args())
+"""
+
+
+def test_an_envpool_that_cannot_be_loaded_gets_one_true_message_each_time():
+    python("-c", ENVPOOL_FAILS_TO_LOAD, env={"PYTHONPATH": str(ROOT)})
 
 
 @pytest.mark.parametrize(
