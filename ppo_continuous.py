@@ -1149,6 +1149,18 @@ def on_signals(names: str, handler: Any) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def signals_postponed(names: str) -> Iterator[None]:
+    """These signals take effect only at the end of this block."""
+    received: list[int] = []
+    try:
+        with on_signals(names, lambda number, _: received.append(number)):
+            yield
+    finally:
+        for number in received:
+            signal.raise_signal(number)
+
+
 # ---- Settings: the user's, over a saved run's, over the task's defaults --------------------------
 
 # <<< From here to >>>, the code is particular to continuous actions.
@@ -2512,7 +2524,8 @@ class Report:
         summary = tensorboard.summary.Summary(value=other_charts)  # one event is faster than many
         for tag, x in numbers.items():
             summary.value.add(tag=tag, simple_value=x)
-        with writing_to(self.args.run_dir):
+        # If a signal broke into the writer's queue, closing the writer could wait for ever.
+        with writing_to(self.args.run_dir), signals_postponed("SIGINT SIGTERM SIGHUP"):
             self.writer.file_writer.add_summary(summary, self.step)
         return numbers
 

@@ -77,7 +77,8 @@ class Report(ScriptClass):
     def write(self, numbers: Info) -> Info:
         self.latest |= numbers
         histograms, self.histograms = self.histograms, ()
-        return super().write(numbers, histograms)
+        with self.script.signals_postponed("SIGUSR1 SIGUSR2"):  # they also stop the runner
+            return super().write(numbers, histograms)
 
     def summary(self, scores: Info, settings: Info) -> Info:
         for key in self.args.log_info:

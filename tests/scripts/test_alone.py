@@ -204,6 +204,23 @@ def test_a_run_needs_its_make_envs_again_and_never_overwrites_another(ppo, small
     assert ppo.train(ppo.Args(resume="run", total_timesteps=640), toys(ppo))["global_step"] == 640
 
 
+def test_a_signal_does_not_break_into_the_queue_of_tensorboard(ppo, small, monkeypatch):
+    """An exception in the middle of `put` can leave the writer's thread asleep for good."""
+    begun, finished = [], []
+
+    def add_summary(writer, summary, step=None, walltime=None):
+        begun.append(step)
+        if step:
+            signal.raise_signal(signal.SIGTERM)
+        finished.append(step)
+
+    monkeypatch.setattr(ppo.tensorboard.FileWriter, "add_summary", add_summary)
+    with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
+        ppo.train(small(ppo))
+    assert begun[-1] > 0
+    assert finished == begun
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_the_run_and_ends_it_with_a_failure(ppo, spawn, number):
     handler = signal.signal(number, signal.SIG_DFL)  # under nohup, the run would ignore SIGHUP too
