@@ -1946,6 +1946,7 @@ def family_of(args: Args, make_envs: MakeEnvs) -> str:
     if make_envs or ":" in args.env_id:
         return ""
     # envpool is slow to import, and other tasks do without it.
+    # Importing all of it first reports a failure that has left its registry half filled.
     with explained("envpool cannot be loaded", "reinstall it, or free some memory"):
         import envpool  # noqa: F401
         from envpool.registration import registry

@@ -67,7 +67,15 @@ def method_of(script: Any, env: Any) -> Callable[[], Any] | None:
         return lambda: np.stack(script.ask_each(env, METHOD))
     while not hasattr(env, METHOD) and isinstance(env, VectorWrapper):
         env = env.env
-    return getattr(env, METHOD, None)
+    if not hasattr(env, METHOD):
+        return None
+    method = getattr(env, METHOD)
+    shape: tuple[int, ...] = np.shape(method()) if callable(method) else ()
+    script.require(
+        len(shape) > 1 and shape[0] == env.num_envs,
+        f"the vector's {METHOD} must be a method that returns a row for each environment",
+    )
+    return method
 
 
 def unboxed(items: Any, space: Any) -> Any:

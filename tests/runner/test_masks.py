@@ -209,6 +209,19 @@ def test_a_method_of_the_vector_itself_is_obeyed(ppo, small, kind):
     assert 2 <= ppo.train(small(ppo, eval_episodes=4), make_envs)["eval_return_mean"] <= 4
 
 
+@pytest.mark.parametrize(
+    "given", [np.ones((16, 6)), lambda _: np.ones(6), lambda _: [np.ones(6)] * 3]
+)
+def test_a_vectors_masks_must_come_from_a_method_and_have_a_row_each(ppo, small, given):
+    class Masked(gym.vector.VectorWrapper):
+        action_masks = given
+
+    with pytest.raises(ppo.RunError, match="a method that returns a row for each environment"):
+        ppo.train(
+            small(ppo), lambda num_envs, seed: Masked(shelves(lambda env: {})(num_envs, seed))
+        )
+
+
 @pytest.mark.parametrize(("given", "message"), [(5, "but reset does not"), (6, "is missing")])
 def test_a_mask_that_comes_and_goes_is_refused(ppo, small, given, message):
     envs = shelves(lambda env: {"action_mask": env.left.copy()} if env.left.sum() == given else {})
